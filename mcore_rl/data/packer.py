@@ -1,0 +1,69 @@
+"""Which samples share a micro-batch, and which data-parallel rank takes it."""
+
+import heapq
+from collections.abc import Sequence
+
+
+def pack(
+    lengths: Sequence[int],
+    budget: int,
+    *,
+    ranks: int = 1,
+    multiple: int = 1,
+    padded: bool = False,
+    attention_share: float = 0.0,
+) -> list[list[list[int]]]:
+    """Indices into `lengths`, by rank and micro-batch.
+
+    Every rank gets the same number of micro-batches, a multiple of `multiple`, because expert and pipeline
+    parallelism hang otherwise; some may be empty. A sample above `budget` is alone in its micro-batch.
+    Ranks are balanced by cost, which for n tokens is n * (1 + attention_share * n).
+    """
+    costs = [n * (1 + attention_share * n) for n in lengths]
+    longest_first = sorted(range(len(lengths)), key=lambda i: -lengths[i])
+    fill = _fill_padded if padded else _fill_packed
+    by_rank = [fill(share, lengths, budget) for share in _balance(longest_first, costs, ranks)]
+    count = -(-max(1, *map(len, by_rank)) // multiple) * multiple
+    return [_spread(batches, count) for batches in by_rank]
+
+
+def _balance(longest_first: list[int], costs: list[float], ranks: int) -> list[list[int]]:
+    shares: list[list[int]] = [[] for _ in range(ranks)]
+    loads = [(0.0, rank) for rank in range(ranks)]
+    for index in longest_first:
+        load, rank = loads[0]
+        shares[rank].append(index)
+        heapq.heapreplace(loads, (load + costs[index], rank))
+    return shares
+
+
+def _fill_packed(longest_first: list[int], lengths: Sequence[int], budget: int) -> list[list[int]]:
+    batches: list[list[int]] = []
+    room: list[int] = []
+    for index in longest_first:
+        first_fit = next((b for b, free in enumerate(room) if lengths[index] <= free), len(room))
+        if first_fit == len(room):
+            batches.append([])
+            room.append(budget)
+        batches[first_fit].append(index)
+        room[first_fit] -= lengths[index]
+    return batches
+
+
+def _fill_padded(longest_first: list[int], lengths: Sequence[int], budget: int) -> list[list[int]]:
+    batches: list[list[int]] = []
+    for index in longest_first:
+        if batches and (len(batches[-1]) + 1) * lengths[batches[-1][0]] <= budget:
+            batches[-1].append(index)
+        else:
+            batches.append([index])
+    return batches
+
+
+def _spread(batches: list[list[int]], count: int) -> list[list[int]]:
+    """Halve the fullest micro-batches until there are `count`."""
+    while len(batches) < count:
+        fullest = max(batches, key=len, default=[])
+        batches.append(fullest[1::2])
+        del fullest[1::2]
+    return batches

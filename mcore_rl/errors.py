@@ -1,0 +1,18 @@
+"""The two kinds of error that the command line prints without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UserError(Exception):
+    """The input cannot be used. The message names the key, file or row, and the remedy. Exit status 2."""
+
+
+class RunError(Exception):
+    """A run had to stop after it began. Exit status 1."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that names the known word nearest to `word`."""
+    nearest = get_close_matches(word, list(known), n=1, cutoff=0)
+    return f"Did you mean {nearest[0]}?" if nearest else ""

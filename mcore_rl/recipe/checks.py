@@ -1,0 +1,57 @@
+"""What a recipe reveals on its own: values out of range, and required keys left out."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import Field, fields, is_dataclass
+from typing import Any
+
+from mcore_rl.errors import UserError
+from mcore_rl.recipe.schema import Recipe
+
+
+def walk(section: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any], Any]]:
+    """The dotted name, declaration and value of every key."""
+    for spec in fields(section):
+        value = getattr(section, spec.name)
+        if is_dataclass(value):
+            yield from walk(value, f"{prefix}{spec.name}.")
+        else:
+            yield prefix + spec.name, spec, value
+
+
+def check_values(recipe: Recipe) -> None:
+    for name, spec, value in walk(recipe):
+        if value is not None and (expected := _broken_limit(value, spec)):
+            raise UserError(f"{name} is {value!r}, but must be {expected}. {spec.metadata['help']}")
+    betas = recipe.train.betas
+    if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+        raise UserError(f"train.betas is {betas}, but must be two numbers from 0 to below 1, such as [0.9, 0.999].")
+    if recipe.train.min_lr > recipe.train.lr:
+        raise UserError(f"train.min_lr ({recipe.train.min_lr}) is above train.lr ({recipe.train.lr}). Lower it.")
+    for name, value in (("data.train", recipe.data.train), ("data.val", recipe.data.val)):
+        items = value if isinstance(value, list) else [value]
+        if value is not None and not all(isinstance(item, str) and item for item in items):
+            raise UserError(f"{name} is {value!r}, but must be a file, a glob, a hub data set, or a list of these.")
+    if recipe.rollout.tools is not None:
+        raise UserError("rollout.tools is set, but tool use is not supported. Remove the key.")
+
+
+def require(recipe: Recipe, *names: str) -> None:
+    for name, spec, value in walk(recipe):
+        if name in names and not value:
+            raise UserError(f"{name} is not set. Add it to the recipe, or pass {name}=... {spec.metadata['help']}")
+
+
+def _broken_limit(value: Any, spec: Field[Any]) -> str | None:
+    limits = spec.metadata
+    if isinstance(value, float) and not math.isfinite(value):
+        return "a finite number"
+    if "choices" in limits and value not in limits["choices"]:
+        return "one of " + ", ".join(limits["choices"])
+    if "min" in limits and value < limits["min"]:
+        return f"at least {limits['min']}"
+    if "above" in limits and value <= limits["above"]:
+        return f"above {limits['above']}"
+    if "max" in limits and value > limits["max"]:
+        return f"at most {limits['max']}"
+    return None

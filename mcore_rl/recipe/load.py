@@ -1,0 +1,97 @@
+"""YAML files and `key=value` overrides to a checked Recipe, and back."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, fields, is_dataclass
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from mcore_rl.errors import UserError, suggest
+from mcore_rl.recipe.checks import check_values, walk
+from mcore_rl.recipe.schema import Recipe
+
+TRUNCATED_SAMPLING = (
+    "Truncated sampling draws from another distribution than the one the trainer scores, which biases the "
+    "gradient, so training does not offer it. Use validation.top_p and validation.top_k for held-out prompts."
+)
+
+
+def load_recipe(path: str | Path | None = None, overrides: Sequence[str] = ()) -> Recipe:
+    """The defaults, then the file at `path`, then each `key=value` override."""
+    layers = [] if path is None else [(str(path), _read_file(Path(path)))]
+    layers += [(override, _read_override(override)) for override in overrides]
+    merged = OmegaConf.structured(Recipe)
+    try:
+        for origin, values in layers:
+            merged = OmegaConf.merge(merged, _known_keys(values, Recipe(), origin))
+        origin = str(path or "overrides")
+        recipe = cast(Recipe, OmegaConf.to_object(merged))
+    except OmegaConfBaseException as error:
+        where = f"{error.full_key}: " if error.full_key else ""
+        raise UserError(f"{origin}: {where}{str(error).splitlines()[0]}") from None
+    check_values(recipe)
+    return recipe
+
+
+def dump_recipe(recipe: Recipe) -> str:
+    return yaml.safe_dump(asdict(recipe), sort_keys=False, allow_unicode=True)
+
+
+def _read_file(path: Path) -> dict[Any, Any]:
+    try:
+        with path.open("rb") as stream:  # given bytes, the YAML reader honours a BOM and UTF-16
+            values = OmegaConf.load(stream)
+    except OSError as error:
+        raise UserError(f"Cannot read the recipe {path}: {error.strerror or 'it is not a mapping of keys'}.") from None
+    except (yaml.YAMLError, OmegaConfBaseException) as error:
+        raise UserError(f"{path} is not valid YAML (in UTF-8 or UTF-16): {' '.join(str(error).split())}") from None
+    if not isinstance(values, DictConfig):
+        raise UserError(f"{path} must be a mapping with sections such as `model` and `data`, not a list.")
+    return cast(dict[Any, Any], OmegaConf.to_container(values))
+
+
+def _read_override(override: str) -> dict[Any, Any]:
+    name, equals, text = override.partition("=")
+    if not equals or not name:
+        raise UserError(f"{override!r} is not an override. Write key=value, as in train.lr=1e-5.")
+    if text != "null" and any(known == name and spec.type in (str, str | None) for known, spec, _ in walk(Recipe())):
+        value: Any = text  # YAML would turn a folder called 010 into 8, and cut a path at its '#'
+        for part in reversed(name.split(".")):
+            value = {part: value}
+        return value
+    try:
+        return cast(dict[Any, Any], OmegaConf.to_container(OmegaConf.from_dotlist([override])))
+    except (yaml.YAMLError, OmegaConfBaseException) as error:
+        raise UserError(f"Cannot read the override {override!r}: {' '.join(str(error).split())}") from None
+
+
+def _known_keys(values: dict[Any, Any], section: Any, origin: str, prefix: str = "") -> dict[str, Any]:
+    """`values` without its empty sections. Refuses a key that `section` does not have."""
+    kept = {}
+    for name, value in values.items():
+        full = f"{prefix}{name}"
+        if full in ("rollout.top_p", "rollout.top_k"):
+            raise UserError(f"{origin}: {full} is not a key. {TRUNCATED_SAMPLING}")
+        if name not in {spec.name for spec in fields(section)}:
+            raise UserError(f"{origin}: unknown key {full}. {_nearest(full, value)}")
+        if not is_dataclass(getattr(section, name)):
+            kept[name] = value
+        elif isinstance(value, dict):
+            kept[name] = _known_keys(value, getattr(section, name), origin, f"{full}.")
+        elif value is not None:
+            example = fields(getattr(section, name))[0].name
+            raise UserError(f"{origin}: {full} is a section, not a value. Set a key in it, such as {full}.{example}.")
+    return kept
+
+
+def _nearest(name: str, value: Any) -> str:
+    keys = [known for known, _, _ in walk(Recipe())]
+    if "." in name and name in keys:
+        return f"In a file, write {name.partition('.')[2]} inside the section {name.partition('.')[0]}."
+    if "." not in name and isinstance(value, dict):
+        return suggest(name, (spec.name for spec in fields(Recipe)))
+    misplaced = [known for known in keys if known.rpartition(".")[2] == name.rpartition(".")[2]]
+    return suggest(name, misplaced or keys)
