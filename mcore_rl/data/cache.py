@@ -1,0 +1,144 @@
+"""Tokenised rows on disk: built once, in parallel and in bounded memory, then mapped by every rank.
+
+A cache is a folder of flat arrays. `tokens`, `mask` and `records` hold the content; `sample_ends` says where each
+sample ends in the first two; for each usable row, `row_ends` says where it ends among the samples, `record_ends`
+where it ends in `records`, and `numbers` which row of the input it is.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from contextlib import ExitStack
+from dataclasses import asdict
+from functools import cached_property
+from importlib.metadata import version
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+from tqdm import tqdm
+
+from mcore_rl.data.chunks import encode_rows
+from mcore_rl.data.encode import CUTS, Encoder
+from mcore_rl.data.report import Report, Tally
+from mcore_rl.data.sources import Source
+from mcore_rl.errors import UserError
+
+ARRAYS = {
+    "tokens": "<u4",
+    "mask": "?",
+    "records": "u1",
+    "numbers": "<i8",
+    "sample_ends": "<i8",
+    "row_ends": "<i8",
+    "record_ends": "<i8",
+}
+
+
+class Cache:
+    """A finished cache. It pickles as its path and report, and maps its arrays when they are first read."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        index = json.loads((folder / "index.json").read_bytes())
+        if any((folder / name).stat().st_size != index["sizes"][name] for name in ARRAYS):
+            raise ValueError(f"{folder} is incomplete")
+        self.fingerprint: str = index["fingerprint"]
+        for name in ("bad", "notes"):
+            index["report"][name] = {kind: Tally(**tally) for kind, tally in index["report"][name].items()}
+        self.report = Report(**index["report"])
+
+    @cached_property
+    def arrays(self) -> dict[str, np.ndarray]:
+        try:
+            return {name: _map(self.folder / name, dtype) for name, dtype in ARRAYS.items()}
+        except OSError as error:
+            raise UserError(
+                f"Cannot open the tokenised data in {self.folder}: {error.strerror}. "
+                "On several nodes, set data.cache_dir to storage that they share."
+            ) from None
+
+    def span(self, ends: str, index: int) -> slice:
+        array = self.arrays[ends]
+        return slice(int(array[index - 1]) if index else 0, int(array[index]))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "arrays"}
+
+
+def open_cache(sources: list[Source], encoder: Encoder) -> Cache:
+    """Of the processes that call this at once, one builds and the others wait."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "mcore-rl"
+    root = Path(encoder.data.cache_dir or default).expanduser().absolute()
+    folder = root / _key(sources, encoder)
+    if cache := _finished(folder):
+        return cache
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if cache := _finished(folder):
+                return cache
+            for remains in root.glob(f"{folder.name}*/"):  # of a build that was killed, or a damaged cache
+                shutil.rmtree(remains)
+            partial = folder.with_suffix(f".{uuid.uuid4().hex}")
+            partial.mkdir()
+            try:
+                _build(partial, sources, encoder)
+                partial.rename(folder)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+    except OSError as error:
+        raise UserError(f"Cannot write tokenised data to {root}: {error.strerror}. Set data.cache_dir.") from None
+    return Cache(folder)
+
+
+def _finished(folder: Path) -> Cache | None:
+    try:
+        return Cache(folder)
+    except (OSError, ValueError, KeyError):
+        return None
+
+
+def _map(path: Path, dtype: str) -> np.ndarray:
+    return np.memmap(path, dtype, "r") if path.stat().st_size else np.empty(0, dtype)
+
+
+def _key(sources: list[Source], encoder: Encoder) -> str:
+    """Bad rows are recorded whatever the recipe says of them, so choosing to skip them does not tokenise again."""
+    data = encoder.data
+    code = [path.read_text("utf-8") for path in sorted(Path(__file__).parent.glob("*.py"))]
+    parts = [
+        [(source.name, source.digest()) for source in sources],
+        [encoder.renderer.digest, encoder.prompts, data.reasoning, data.enable_thinking, data.columns],
+        [data.max_length, data.overlong if data.overlong in CUTS else None],
+        [code, version("transformers"), version("tokenizers")],
+    ]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _build(folder: Path, sources: list[Source], encoder: Encoder) -> None:
+    report, fingerprint = Report(), hashlib.sha256()
+    records = 0
+    with ExitStack() as stack:
+        files = {name: stack.enter_context((folder / name).open("wb")) for name in ARRAYS}
+        progress = stack.enter_context(tqdm(desc="Tokenising", unit=" rows", delay=2, disable=None))
+        for chunk in encode_rows(chain.from_iterable(source.rows() for source in sources), encoder):
+            starts = {"numbers": report.rows, "sample_ends": report.tokens, "row_ends": report.samples}
+            for name, start in {**starts, "record_ends": records}.items():
+                chunk.arrays[name] += start
+            for name, array in chunk.arrays.items():
+                files[name].write(array.data)
+            records += len(chunk.arrays["records"])
+            fingerprint.update(chunk.digests)
+            report.add(chunk.report)
+            progress.update(chunk.report.rows)
+        for file in files.values():
+            file.flush()
+            os.fsync(file.fileno())
+    sizes = {name: (folder / name).stat().st_size for name in ARRAYS}
+    index = {"fingerprint": fingerprint.hexdigest(), "sizes": sizes, "report": asdict(report)}
+    (folder / "index.json").write_text(json.dumps(index, indent=1))

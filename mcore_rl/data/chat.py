@@ -1,0 +1,196 @@
+"""A row, in any of the known layouts, to a chat. Each row is recognised on its own, so files may mix layouts."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from mcore_rl.data.messages import NO_MEDIA, Message, as_flag, decoded, read_messages, read_tools
+from mcore_rl.data.problems import BadRow, quote
+from mcore_rl.errors import UserError, suggest
+from mcore_rl.recipe import DataConfig
+
+# Where several columns could fill a place, the first wins.
+CHAT = ("messages", "conversations", "conversation")
+QUESTION = ("prompt", "instruction", "question", "problem", "query", "input")
+ANSWER = ("completion", "response", "output", "solution", "answer")
+TRUTH = ("ground_truth", "answer", "solution", "completion", "output", "response")
+CONTEXT = ("input", "context")
+SYSTEM = ("system", "system_prompt")
+REASONING = ("reasoning_content", "reasoning")
+TOOLS = ("tools", "functions")
+MEDIA = ("images", "image", "videos", "video", "audios", "audio")
+OTHERS = ("history", "enable_thinking", "chat_template_kwargs", "data_source", "reward_model", "extra_info")
+STANDARD_NAMES = sorted({*CHAT, *QUESTION, *ANSWER, *TRUTH, *CONTEXT, *SYSTEM, *REASONING, *TOOLS, *OTHERS})
+
+
+@dataclass
+class Chat:
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None = None
+    enable_thinking: bool | None = None
+
+
+class Columns:
+    """A row's columns under their standard names. It remembers which were read, so that the rest can be reported."""
+
+    def __init__(self, row: dict[str, Any], mapping: dict[str, str]) -> None:
+        self.row, self.mapping = row, mapping
+        self.read: set[str] = set()
+        self.found: dict[str, tuple[str, Any]] = {}
+        for column, value in row.items():
+            name = column.strip().lower()
+            if value is not None and column not in mapping.values() and (name == column or name not in row):
+                self.found[name] = column, value
+        for name, column in mapping.items():
+            self.found.pop(name, None)
+            if (value := _look_up(row, column)) is not None:
+                self.found[name] = column, value
+
+    def first(self, *names: str) -> str | None:
+        """The first of `names` that the row has. Where the user mapped some of them, only those count."""
+        mapped = [name for name in names if name in self.mapping]
+        return next((name for name in mapped or names if name in self.found), None)
+
+    def take(self, *names: str) -> Any:
+        if (name := self.first(*names)) is None:
+            return None
+        column, value = self.found[name]
+        self.read.add(column)
+        return value
+
+    def unread(self) -> dict[str, Any]:
+        return {column: value for column, value in self.row.items() if column not in self.read}
+
+
+def check_mapping(mapping: dict[str, str]) -> None:
+    for name in mapping:
+        if name not in STANDARD_NAMES:
+            raise UserError(
+                f"data.columns has {quote(name)}, which is not a standard name. {suggest(name, STANDARD_NAMES)} "
+                "Write the standard name first and the file's column second, as in {messages: dialog}."
+            )
+
+
+def read_chat(columns: Columns, data: DataConfig) -> Chat:
+    """A chat to train on, with its answers."""
+    chat = _read_context(columns, data)
+    if chat.messages[-1]["role"] != "assistant" or _layout(columns) in QUESTION:
+        answer = columns.take(*ANSWER)
+        if isinstance(answer, list) and all(isinstance(item, dict) for item in answer):
+            chat.messages += read_messages(answer)
+        elif isinstance(answer, list | dict):
+            raise BadRow("bad value", f"the answer is {quote(answer)}. Give one string, or a list of messages.")
+        elif answer is not None:
+            turn = {"role": "assistant", "content": answer, "reasoning_content": columns.take(*REASONING)}
+            chat.messages += read_messages([turn])
+    if not any(message["role"] == "assistant" for message in chat.messages):
+        raise BadRow(
+            "no assistant turn",
+            f"there is nothing to learn from {quote(list(columns.row))}. Add an answer, "
+            "or name its column, as in data.columns.completion=NAME.",
+        )
+    return chat
+
+
+def read_prompt(columns: Columns, data: DataConfig) -> tuple[Chat, dict[str, Any]]:
+    """A chat to continue, and what its reward function is told."""
+    chat = _read_context(columns, data)
+    final = []
+    while chat.messages[-1]["role"] == "assistant":
+        final.append(chat.messages.pop())
+    reward_model = _object(columns, "reward_model")
+    truth = None if columns.mapping.keys() & set(TRUTH) else reward_model.get("ground_truth")
+    if truth is None:
+        truth = columns.take(*TRUTH)
+    if truth is None and final:
+        truth = final[0] if "tool_calls" in final[0] else final[0]["content"]
+    source = columns.take("data_source")
+    extra_info = _object(columns, "extra_info")
+    if not reward_model:
+        extra_info = columns.unread() | extra_info
+    source = "default" if source is None else str(source)
+    return chat, {"data_source": source, "ground_truth": truth, "extra_info": extra_info}
+
+
+def is_prompt_only(columns: Columns) -> bool:
+    """Whether the row is laid out for RL and not for SFT."""
+    if columns.first("reward_model", "ground_truth"):
+        return True
+    return _layout(columns) == "prompt" and not columns.first(*ANSWER)
+
+
+def _layout(columns: Columns) -> str | None:
+    """The column that holds the chat or the question."""
+    mapped = [name for name in CHAT + QUESTION if name in columns.mapping and name != "input"]
+    return next((name for name in mapped or CHAT + QUESTION if name in columns.found), None)
+
+
+def _read_context(columns: Columns, data: DataConfig) -> Chat:
+    if any(columns.take(name) for name in MEDIA):
+        raise BadRow("has media", NO_MEDIA)
+    if (layout := _layout(columns)) is None:
+        mapped = f"data.columns asks for {quote(list(columns.mapping.values()))}. " if columns.mapping else ""
+        raise BadRow(
+            "unknown layout",
+            f"no chat or question is among its columns, {quote(list(columns.row))}. {mapped}Give each row `messages`, "
+            "`prompt`, `instruction` or `question`, or name your column, as in data.columns.messages=NAME.",
+        )
+    value = columns.take(layout)
+    if layout in CHAT or isinstance(value, list) or _is_json_chat(value):
+        messages = read_messages(value)
+    else:
+        messages = read_messages([*_history(columns), {"role": "user", "content": value}])
+        if layout != "input" and (context := columns.take(*CONTEXT)) not in (None, ""):
+            context = read_messages([{"role": "user", "content": context}])[0]["content"]
+            messages[-1]["content"] = "\n".join(filter(None, (messages[-1]["content"], context)))
+        if not messages[-1]["content"].strip():
+            raise BadRow("no user turn", f"its {layout} is empty. Fill it in.")
+    if not any(message["role"] == "user" for message in messages):
+        raise BadRow("no user turn", "the chat has no message from the user. Add one.")
+    if system := columns.take(*SYSTEM):
+        first = read_messages([{"role": "system", "content": system}])[0]
+        if messages[0]["role"] != "system":
+            messages.insert(0, first)
+        elif messages[0]["content"] != first["content"]:
+            raise BadRow("bad message", "it has a system column and a different system message. Keep one.")
+    tools = read_tools(columns.take("tools")) or read_tools(columns.take("functions"))
+    return Chat(messages, tools, _thinking(columns, data))
+
+
+def _is_json_chat(value: Any) -> bool:
+    return isinstance(value, str) and value.startswith(('[{"role"', '[{"content"')) and value.endswith("}]")
+
+
+def _history(columns: Columns) -> list[Message]:
+    """Alpaca's earlier turns."""
+    pairs = decoded(columns.take("history"), "the history") or []
+    if not (isinstance(pairs, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in pairs)):
+        raise BadRow("bad value", f"the history is {quote(pairs)}. Give a list of [question, answer] pairs.")
+    roles = ("user", "assistant")
+    return [{"role": role, "content": text} for pair in pairs for role, text in zip(roles, pair, strict=True)]
+
+
+def _thinking(columns: Columns, data: DataConfig) -> bool | None:
+    options = _object(columns, "chat_template_kwargs")
+    if others := [name for name in options if name != "enable_thinking" and options[name] is not None]:
+        raise BadRow("bad value", f"chat_template_kwargs has {quote(others)}. Only enable_thinking is supported.")
+    for value in (columns.take("enable_thinking"), options.get("enable_thinking")):
+        if value not in (None, ""):
+            return as_flag(value, "enable_thinking")
+    return data.enable_thinking
+
+
+def _object(columns: Columns, name: str) -> dict[str, Any]:
+    value = decoded(columns.take(name), name)
+    if not isinstance(value, dict | None):
+        raise BadRow("bad value", f"{name} is {quote(value)}. Give it as an object.")
+    return value or {}
+
+
+def _look_up(row: dict[str, Any], column: str) -> Any:
+    """A dotted name, such as `extra_info.question`, reaches into an object."""
+    if column in row:
+        return row[column]
+    value: Any = row
+    for key in column.split("."):
+        value = value.get(key) if isinstance(value, dict) else None
+    return value

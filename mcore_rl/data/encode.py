@@ -1,0 +1,108 @@
+"""One row to what the cache keeps of it. This is the work that runs in parallel."""
+
+import json
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from mcore_rl.data.chat import Columns, read_chat, read_prompt
+from mcore_rl.data.problems import OVERLONG, BadRow
+from mcore_rl.data.readers import RawRow, parse_row, without_nulls
+from mcore_rl.data.renderer import Renderer
+from mcore_rl.data.report import MAX_COLUMNS, Report, Tally
+from mcore_rl.data.sample import Sample
+from mcore_rl.data.turns import Rendering, note_losses, render_split, render_whole, target_turns
+from mcore_rl.recipe import DataConfig
+
+CUTS = ("left", "right", "middle")
+
+
+@dataclass
+class EncodedRow:
+    samples: list[Sample]
+    record: bytes = b""
+    """For a prompt: its fields, as JSON."""
+    meaning: bytes = b""
+    """What decides training besides the samples, in a form that does not depend on how the file was saved."""
+    notes: set[str] = field(default_factory=set)
+    unread_columns: list[str] = field(default_factory=list)
+    cut_tokens: int = 0
+
+
+@dataclass
+class Encoder:
+    renderer: Renderer
+    data: DataConfig
+    prompts: bool
+
+    def encode(self, raw: RawRow, report: Report) -> EncodedRow | None:
+        """None for a row that cannot be used. Either way, the row is counted in `report`."""
+        report.rows += 1
+        try:
+            columns = Columns(parse_row(raw.text), self.data.columns)
+            row = self._prompt(columns, raw.origin) if self.prompts else self._chat(columns)
+        except BadRow as error:
+            report.bad.setdefault(error.kind, Tally(0, raw.origin, error.detail)).count += 1
+            return None
+        report.usable += 1
+        report.samples += len(row.samples)
+        report.tokens += sum(map(len, row.samples))
+        report.repeated_tokens += sum(map(len, row.samples[:-1]))
+        report.cut_rows += bool(row.cut_tokens)
+        report.cut_tokens += row.cut_tokens
+        for note in sorted(row.notes):
+            report.notes.setdefault(note, Tally(0, raw.origin)).count += 1
+        report.unread_columns = list(dict.fromkeys(report.unread_columns + row.unread_columns))[:MAX_COLUMNS]
+        return row
+
+    def _chat(self, columns: Columns) -> EncodedRow:
+        chat = read_chat(columns, self.data)
+        row = EncodedRow([], unread_columns=[name for name, value in columns.unread().items() if value is not None])
+        turns = target_turns(chat, row.notes)
+        if self.data.reasoning == "split":
+            renderings = render_split(chat, turns, self.renderer)
+        else:
+            renderings = iter([render_whole(chat, turns, self.renderer)])
+        for rendering in renderings:
+            note_losses(chat, rendering, row.notes)
+            sample = self._fit(rendering.sample(self.renderer.encode(rendering.text)), row)
+            if sample.loss_mask.any():
+                row.samples.insert(0, sample)  # they come last first
+            else:
+                row.notes.add("cut bare")
+        if not row.samples:
+            detail = f"data.overlong={self.data.overlong} leaves none of its answer. Raise data.max_length."
+            raise BadRow(OVERLONG, detail)
+        return row
+
+    def _prompt(self, columns: Columns, origin: str) -> EncodedRow:
+        chat, for_reward = read_prompt(columns, self.data)
+        row = EncodedRow(
+            [],
+            record=json.dumps({"origin": origin, **vars(chat), **for_reward}).encode(),
+            meaning=json.dumps(without_nulls(for_reward), sort_keys=True).encode(),
+        )
+        text = self.renderer.render(chat.messages, chat.tools, chat.enable_thinking, prompt=True)
+        note_losses(chat, Rendering(text), row.notes)
+        if for_reward["ground_truth"] is None:
+            row.notes.add("no truth")
+        tokens = np.array(self.renderer.encode(text).ids)
+        row.samples.append(self._fit(Sample(tokens, np.zeros(len(tokens))), row))
+        return row
+
+    def _fit(self, sample: Sample, row: EncodedRow) -> Sample:
+        limit = self.data.max_length
+        if len(sample) <= limit:
+            return sample
+        if self.data.overlong not in CUTS:
+            raise BadRow(
+                OVERLONG,
+                f"it has {len(sample)} tokens, but data.max_length is {limit}. Raise that, "
+                "or set data.overlong to drop, left, right or middle.",
+            )
+        head = {"left": 0, "right": limit, "middle": limit // 2}[self.data.overlong]
+        kept = np.r_[:head, len(sample) - (limit - head) : len(sample)]
+        mask = sample.loss_mask[kept]
+        mask[0] = False  # nothing is left to predict it from
+        row.cut_tokens += len(sample) - limit
+        return Sample(sample.tokens[kept], mask)

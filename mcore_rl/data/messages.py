@@ -1,0 +1,180 @@
+"""Messages and tools, however they are spelled, to the one form that chat templates take.
+
+That form is OpenAI's, with `content` always a string and tool arguments always an object.
+"""
+
+import json
+from typing import Any
+
+from mcore_rl.data.problems import BadRow, quote
+from mcore_rl.data.readers import parse_json
+
+type Message = dict[str, Any]
+
+MAX_MESSAGES = 2000
+ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai", "function_call", "tool_call"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "function_response", "tool_response", "ipython"), "tool"),
+}
+CALL_ROLES = ("function_call", "tool_call")
+MEDIA = ("image", "video", "audio")
+NO_MEDIA = "images, video and audio are not supported. Use rows that have only text."
+
+
+def read_messages(items: Any) -> list[Message]:
+    """An assistant turn that is context only, not a target, has `weight: 0`."""
+    items = decoded(items, "the list of messages")
+    if not isinstance(items, list):
+        raise BadRow("bad message", f"the messages are {quote(items)}. Give a list of objects with role and content.")
+    if len(items) > MAX_MESSAGES:
+        raise BadRow("too large", f"it has {len(items):,} messages; the limit is {MAX_MESSAGES:,}. Split the chat.")
+    messages: list[Message] = []
+    last_role = ""
+    for number, item in enumerate(items, 1):
+        try:
+            role, message = _read_message(item)
+        except BadRow as error:
+            raise BadRow(error.kind, f"in message {number}, {error.detail}") from None
+        last = messages[-1] if messages else {}
+        if role in CALL_ROLES and last.get("role") == "assistant" and last.get("weight") == message.get("weight"):
+            last["tool_calls"] = last.get("tool_calls", []) + message["tool_calls"]  # ShareGPT splits one turn
+        elif {role, last_role} in ({"developer", "system"}, {"developer"}):
+            last["content"] += "\n\n" + message["content"]  # templates take one system message
+        else:
+            messages.append(message)
+        last_role = role
+    return messages
+
+
+def read_tools(tools: Any) -> list[dict[str, Any]] | None:
+    """Bare function schemas are wrapped, as they are in a request to a server."""
+    tools = decoded(tools, "the list of tools")
+    if not tools:
+        return None
+    wrapped = []
+    for item in tools if isinstance(tools, list) else [tools]:
+        tool = decoded(item, "a tool")
+        if isinstance(tool, dict) and "function" not in tool:
+            tool = {"type": "function", "function": {key: value for key, value in tool.items() if key != "type"}}
+        if not (isinstance(tool, dict) and isinstance(tool["function"], dict) and tool["function"].get("name")):
+            raise BadRow("bad tool", f"the tool {quote(item)} has no name. Give each tool as a function's schema.")
+        wrapped.append(tool)
+    return wrapped
+
+
+def reasoning_of(message: Message) -> str:
+    """The reasoning of an assistant turn, whether it is in its own field or written into the content."""
+    if "reasoning_content" in message:
+        return message["reasoning_content"].strip()
+    before, closed, _ = message["content"].partition("</think>")
+    return before.rpartition("<think>")[2].strip() if closed else ""
+
+
+def decoded(value: Any, what: str) -> Any:
+    """Tables often hold lists and objects as JSON strings."""
+    if isinstance(value, str):
+        return parse_json(value, what) if value.strip() else None
+    return value
+
+
+def as_flag(value: Any, name: str) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "1", "1.0", "false", "0", "0.0"):
+        raise BadRow("bad value", f"{name} is {quote(value)}. Use true or false, or 1 or 0.")
+    return word in ("true", "1", "1.0")
+
+
+def _read_message(item: Any) -> tuple[str, Message]:
+    """The role as it was written, and the message."""
+    if not isinstance(item, dict):
+        raise BadRow("bad message", f"{quote(item)} is not an object with role and content. Make it one.")
+    fields = {key.strip().lower(): value for key, value in item.items() if value is not None}
+    written = fields.get("role", fields.get("from"))
+    role = str(written).strip().lower()
+    if role not in ROLES:
+        found = f"there is no role among {quote(list(item))}" if written is None else f"the role is {quote(written)}"
+        raise BadRow("unknown role", f"{found}. Use system, user, assistant or tool.")
+    content = fields.get("content", fields.get("value", fields.get("text")))
+    calls = fields.get("tool_calls") or fields.get("function_call")
+    if role in CALL_ROLES and not calls:
+        content, calls = _split_call(content)
+    text, thought = _read_content(content, is_tool=ROLES[role] == "tool")
+    message: Message = {"role": ROLES[role], "content": text}
+    message.update((key, fields[key]) for key in ("name", "tool_call_id") if key in fields)
+    if message["role"] == "assistant":
+        message.update(_assistant_fields(fields, thought, calls))
+    elif calls:
+        raise BadRow("bad tool call", f"a {role} turn has tool calls. Only the assistant calls tools.")
+    if role in CALL_ROLES and "tool_calls" not in message:
+        raise BadRow("bad tool call", f"the {role} turn is empty. Give it a name and arguments.")
+    if content is None and not message.keys() & {"tool_calls", "reasoning_content"}:
+        misnamed = fields.keys() - {"role", "from", "name", "tool_call_id", "tool_calls", "weight", "train", "loss"}
+        if misnamed or message["role"] == "user":
+            raise BadRow("bad message", f"there is no content among {quote(list(fields))}. Put the text in `content`.")
+    return role, message
+
+
+def _assistant_fields(fields: dict[str, Any], thought: str, calls: Any) -> Message:
+    result: Message = {}
+    reasoning = fields.get("reasoning_content") or fields.get("reasoning") or fields.get("thinking") or thought
+    if not isinstance(reasoning, str):
+        raise BadRow("bad message", f"the reasoning is {quote(reasoning)}. Give it as a string.")
+    if reasoning.strip():
+        result["reasoning_content"] = reasoning
+    if calls := decoded(calls, "the tool call"):
+        result["tool_calls"] = [_read_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+    if not all(as_flag(fields[key], key) for key in ("weight", "train", "loss") if key in fields):
+        result["weight"] = 0
+    return result
+
+
+def _split_call(value: Any) -> tuple[str | None, Any]:
+    """ShareGPT writes a call's reasoning in front of its JSON."""
+    if isinstance(value, str) and value.lstrip().startswith("<think>"):
+        thought, closed, call = value.partition("</think>")
+        if closed:
+            return thought + closed, call
+    return None, value
+
+
+def _read_content(content: Any, is_tool: bool) -> tuple[str, str]:
+    """The text, and any reasoning that came as a part of it."""
+    if content is None or isinstance(content, str):
+        return content or "", ""
+    if isinstance(content, int | float):
+        return json.dumps(content), ""
+    parts = content if isinstance(content, list) else [content]
+    kinds = [_part_kind(part) for part in parts]
+    if any(medium in kind for kind in kinds for medium in MEDIA):
+        raise BadRow("has media", NO_MEDIA)
+    if is_tool and not (parts and all(isinstance(part, dict) and part.get("type") == "text" for part in parts)):
+        return json.dumps(content, ensure_ascii=False), ""  # a tool's result may be any JSON
+    text, thought = "", ""
+    for part, kind in zip(parts, kinds, strict=True):
+        piece = (part.get(kind) or part.get("text")) if isinstance(part, dict) else part
+        if isinstance(piece, str) and kind in ("text", "input_text", "output_text", "refusal"):
+            text += piece
+        elif isinstance(piece, str) and kind in ("thinking", "reasoning"):
+            thought += piece
+        else:
+            raise BadRow("bad message", f'the content has {quote(part)}. Use text, or {{"type": "text", "text": ...}}.')
+    return text, thought
+
+
+def _part_kind(part: Any) -> str:
+    return str(part.get("type") or "text").lower() if isinstance(part, dict) else "text"
+
+
+def _read_call(item: Any) -> dict[str, Any]:
+    call = decoded(item, "the tool call")
+    function = decoded(call.get("function") or call, "the tool call") if isinstance(call, dict) else None
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str) and function["name"]):
+        raise BadRow("bad tool call", f"the tool call {quote(item)} has no name. Give it a name and arguments.")
+    arguments = function.get("arguments", function.get("parameters", function.get("args")))
+    arguments = decoded(arguments, "the tool call's arguments field")
+    if not isinstance(arguments, dict | None):
+        raise BadRow("bad tool call", f"the tool arguments are {quote(arguments)}. Give them as an object.")
+    identity = {"id": call["id"]} if call.get("id") is not None else {}
+    return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments or {}}}

@@ -1,0 +1,20 @@
+"""The unit that a rollout starts from."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Prompt:
+    row: int
+    """The data row it came from, counting from 0."""
+    origin: str
+    """Where a user finds it, such as "train.jsonl, line 7"."""
+    tokens: list[int]
+    """The template's rendering, with the generation prompt."""
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] | None = None
+    enable_thinking: bool | None = None
+    data_source: str = "default"
+    ground_truth: Any = None
+    extra_info: dict[str, Any] = field(default_factory=dict)

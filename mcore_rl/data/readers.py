@@ -1,0 +1,223 @@
+"""A file to rows of JSON text, a few at a time. The format is told from the bytes, not from the name."""
+
+import gzip
+import io
+import json
+import re
+import shutil
+import tempfile
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from mcore_rl.data.problems import BadRow, printable, quote
+from mcore_rl.errors import UserError
+
+MAX_ROW_CHARS = 2**24
+MAX_DEPTH = 64
+BATCH_ROWS = 256
+BLOCK_CHARS = 2**16
+
+TOO_LARGE = f"it has more than {MAX_ROW_CHARS:,} characters, the limit for a row. Shorten or remove it."
+TOO_DEEP = f"it nests more than {MAX_DEPTH} levels deep, the limit for a row. Flatten or remove it."
+OTHER_FORMATS = {".csv", ".tsv", ".xlsx", ".xls", ".arrow", ".zip", ".zst", ".bz2", ".xz", ".tar", ".pkl"}
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_SPACE = re.compile(r"[\s\ufeff]*")
+
+
+class RawRow(NamedTuple):
+    """A row before it is parsed, which is left to the processes that tokenise."""
+
+    origin: str
+    text: str
+
+
+def read_file(path: Path) -> Iterator[RawRow]:
+    name = printable(str(path))
+    if path.suffix.lower() in OTHER_FORMATS:
+        raise UserError(f"{name}: {path.suffix} files are not read. Save it as JSONL, a JSON array or parquet.")
+    try:
+        with ExitStack() as stack:
+            stream: Any = stack.enter_context(path.open("rb"))
+            if stream.peek(2).startswith(b"\x1f\x8b"):
+                stream = stack.enter_context(gzip.open(stream))
+            head = stream.peek(4)[:4]
+            if head == b"PAR1":
+                yield from _parquet_rows(stream, name)
+            else:
+                # Bytes that are not UTF-8 pass as surrogates, so that parse_row can name their line.
+                text = io.TextIOWrapper(stream, json.detect_encoding(head), errors="surrogateescape")
+                yield from _text_rows(stack.enter_context(text), name)
+    except (OSError, EOFError, zlib.error, UnicodeError) as error:
+        raise UserError(f"Cannot read {name}: {printable(str(error))}. Is it damaged or cut short?") from None
+
+
+def parse_row(text: str) -> dict[str, Any]:
+    if len(text) > MAX_ROW_CHARS:
+        raise BadRow("too large", TOO_LARGE)
+    if not text.isascii() and _SURROGATE.search(text):
+        raise BadRow("broken text", "it has bytes that are not UTF-8. Save the file as UTF-8.")
+    row = parse_json(text, "the row")
+    if not isinstance(row, dict):
+        raise BadRow("not an object", f'it is {quote(row)}. A row is an object, such as {{"messages": [...]}}.')
+    return row
+
+
+def parse_json(text: str, what: str) -> Any:
+    """For rows, and for the JSON that rows hold in strings."""
+    try:
+        value = _DECODER.decode(text)
+    except RecursionError:
+        raise BadRow("too deep", TOO_DEEP) from None
+    except ValueError as error:
+        cause = f"{error.msg}: character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
+        raise BadRow("broken JSON", f"{what} is not valid JSON ({cause}): {quote(text)}. Mend it.") from None
+    if text.count("{") + text.count("[") > MAX_DEPTH:
+        _check_depth(value)
+    if _ESCAPED_SURROGATE.search(text) and (half := _SURROGATE.search(json.dumps(value, ensure_ascii=False))):
+        raise BadRow("broken text", f"{what} has {quote(half[0])}, half of a character such as an emoji. Remove it.")
+    return value
+
+
+def arrow_rows(batches: Iterable[Any], name: str) -> Iterator[RawRow]:
+    rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
+    for number, row in enumerate(rows, 1):
+        yield RawRow(f"{name}, row {number}", json.dumps(without_nulls(row), ensure_ascii=False, default=_as_text))
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        for key, value in pairs:
+            if result[key] != value:
+                raise BadRow("repeated key", f"the key {quote(key)} has two values in one object. Keep one.")
+    return result
+
+
+# pandas writes a missing value as NaN. Raw tabs and newlines in a string have only one reading.
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=_unique_keys, parse_constant=lambda name: None if name == "NaN" else float(name), strict=False
+)
+
+
+def _check_depth(value: Any) -> None:
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(MAX_DEPTH):
+        children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
+        if not (level := [child for child in children if isinstance(child, dict | list)]):
+            return
+    raise BadRow("too deep", TOO_DEEP)
+
+
+def without_nulls(value: Any) -> Any:
+    """Parquet gives every object the keys of all the others, as nulls. They must not reach the template."""
+    if isinstance(value, dict):
+        return {str(key): without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _as_text(value: Any) -> str:
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+
+
+def _parquet_rows(stream: IO[bytes], name: str) -> Iterator[RawRow]:
+    import pyarrow
+    import pyarrow.parquet
+
+    with ExitStack() as stack:
+        if isinstance(stream, gzip.GzipFile):  # parquet seeks, which gzip does by reading from the start again
+            unpacked = stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(stream, unpacked)
+            stream = unpacked
+        try:
+            table = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+            yield from arrow_rows(table.iter_batches(BATCH_ROWS, use_threads=False), name)
+        except (pyarrow.ArrowException, KeyError) as error:
+            raise UserError(f"{name} is not a readable parquet file: {printable(str(error))}") from None
+
+
+def _text_rows(stream: IO[str], name: str) -> Iterator[RawRow]:
+    start = stream.read(BLOCK_CHARS).lstrip()
+    stream.seek(0)
+    # An array, or objects that are indented over several lines, as jq writes them.
+    if re.match(r"\[|\{[ \t]*\n", start):
+        yield from _Values(stream, name).rows()
+        return
+    for number, line in enumerate(iter(lambda: stream.readline(MAX_ROW_CHARS + 1), ""), 1):
+        rest = line
+        while rest and not rest.endswith("\n"):  # pass over what is beyond the limit without holding it
+            rest = stream.readline(BLOCK_CHARS)
+        if text := line.lstrip("\ufeff").strip():  # files that were joined keep their BOMs
+            too_large = len(line.removesuffix("\n")) > MAX_ROW_CHARS
+            yield RawRow(f"{name}, line {number}", line if too_large else text)
+
+
+class _Values:
+    """Walks JSON that is not one row a line. A syntax error is final: where the next row starts is unknown."""
+
+    def __init__(self, stream: IO[str], name: str) -> None:
+        self.stream, self.name = stream, name
+        self.buffer, self.position, self.line = "", 0, 1
+        self.count = 0
+        self.decoder = json.JSONDecoder(strict=False, parse_int=str)
+
+    def rows(self) -> Iterator[RawRow]:
+        while self._peek():
+            if not self._take("["):
+                yield self._value()
+                self._take(",")
+                continue
+            while not self._take("]"):
+                yield self._value()
+                if not self._take(",") and self._peek() != "]":
+                    raise self._error("broken JSON: a comma or ] should follow a row. Is the file cut short?")
+
+    def _value(self) -> RawRow:
+        self._peek()
+        while True:
+            try:
+                _, end = self.decoder.raw_decode(self.buffer, self.position)
+                break
+            except RecursionError:
+                raise self._error(TOO_DEEP) from None
+            except json.JSONDecodeError as error:
+                unfinished = error.msg.startswith("Unterminated") or error.pos > len(self.buffer) - 16
+                if unfinished and len(self.buffer) - self.position > MAX_ROW_CHARS:
+                    raise self._error(TOO_LARGE) from None
+                if not (unfinished and self._read_more()):
+                    self._advance(error.pos)
+                    raise self._error(f"broken JSON ({error.msg}). Mend it; only JSONL can skip such a row.") from None
+        self.count += 1
+        row = RawRow(f"{self.name}, line {self.line} (row {self.count})", self.buffer[self.position : end])
+        self._advance(end)
+        return row
+
+    def _take(self, char: str) -> bool:
+        if found := self._peek() == char:
+            self.position += 1
+        return found
+
+    def _peek(self) -> str:
+        """The next character that is not white space, or nothing at the end of the file."""
+        while True:
+            if space := _SPACE.match(self.buffer, self.position):
+                self._advance(space.end())
+            if self.position < len(self.buffer) or not self._read_more():
+                return self.buffer[self.position : self.position + 1]
+
+    def _advance(self, position: int) -> None:
+        self.line += self.buffer.count("\n", self.position, position)
+        self.position = position
+
+    def _read_more(self) -> bool:
+        """Doubles what is held, so that a long row is parsed only a few times."""
+        if more := self.stream.read(max(BLOCK_CHARS, len(self.buffer) - self.position)):
+            self.buffer, self.position = self.buffer[self.position :] + more, 0
+        return bool(more)
+
+    def _error(self, cause: str) -> UserError:
+        return UserError(f"{self.name}, line {self.line}: {cause}")

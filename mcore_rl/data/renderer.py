@@ -1,0 +1,156 @@
+"""The model's own chat template and tokenizer. What is known of the template is learnt by rendering small chats."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Encoding
+
+from mcore_rl.data.messages import Message
+from mcore_rl.data.problems import BadRow, printable
+from mcore_rl.errors import UserError
+from mcore_rl.recipe import DataConfig
+
+type Tools = list[dict[str, Any]] | None
+
+TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+_QUESTION = {"role": "user", "content": "A question"}
+_ANSWER = {"role": "assistant", "content": "The reply"}
+
+
+class Renderer:
+    def __init__(self, tokenizer: Any, eos_ids: Iterable[int] = ()) -> None:
+        self.tokenizer = tokenizer
+        self._backend = tokenizer.backend_tokenizer
+        self._backend.no_truncation()  # tokenizer.json may ask for either; transformers turns them off as well
+        self._backend.no_padding()
+        self.vocab_size: int = max(self._backend.get_vocab().values()) + 1
+
+        self.end_of_turn, end_id = self._find_end_of_turn()
+        """The text of the token that closes an assistant turn."""
+        ends = (end_id, tokenizer.eos_token_id, *eos_ids)
+        self.stop_tokens: list[int] = list(dict.fromkeys(token for token in ends if token is not None))
+
+        self.generation_prompts = {thinking: self._generation_prompt(thinking) for thinking in (False, True)}
+        """What the template adds to ask for an answer, with thinking off and on."""
+        earlier_turn = self.render([_QUESTION, _ANSWER, _QUESTION]).removeprefix(self.render([_QUESTION]))
+        openings = [earlier_turn, *self.generation_prompts.values()]
+        self.turn_header = os.path.commonprefix(openings)  # noqa: RUF071 (these are not paths)
+        """What opens every assistant turn. Empty if the template has no such thing."""
+        on, off = (self.render([_QUESTION, _ANSWER], enable_thinking=thinking) for thinking in (True, False))
+        self.thinking_changes_history = on != off
+        """Whether `enable_thinking` changes more than the generation prompt. In Qwen's templates it does not."""
+
+    @classmethod
+    def load(cls, folder: Path, data: DataConfig, trust_remote_code: bool = False) -> "Renderer":
+        """`folder` needs the tokenizer's files, but no weights."""
+        template = None if data.chat_template is None else _read_template(data.chat_template)
+        tokenizer = _load_tokenizer(folder, trust_remote_code)
+        if template is not None:
+            tokenizer.chat_template = template
+        if not tokenizer.chat_template:
+            raise UserError(f"{folder} has no chat template. Give one as data.chat_template=FILE.jinja.")
+        try:
+            return cls(tokenizer, _configured_eos(folder))
+        except BadRow as error:
+            where = data.chat_template or f"The chat template of {folder}"
+            raise UserError(f"{where} fails on a plain question and answer: {error.detail}") from None
+
+    def render(
+        self, messages: list[Message], tools: Tools = None, enable_thinking: bool | None = None, prompt: bool = False
+    ) -> str:
+        """The template's text; with `prompt`, ending in the generation prompt. Raises BadRow if it refuses."""
+        options = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages, tools=tools, add_generation_prompt=prompt, tokenize=False, **options
+            )
+        except Exception as error:  # a template is a program, and may fail in any way
+            cause = printable(str(error)[:300]).rstrip(".")
+            remedy = "Change the chat, or give another template as data.chat_template."
+            raise BadRow("refused by the template", f"the template says: {cause}. {remedy}") from None
+
+    def encode(self, text: str) -> Encoding:
+        return self._backend.encode(text, add_special_tokens=False)
+
+    def prompt_tokens(
+        self, messages: list[Message], tools: Tools = None, enable_thinking: bool | None = None
+    ) -> list[int]:
+        """What a server would give the model to answer `messages`. They are in the form of `read_messages`."""
+        return self.encode(self.render(messages, tools, enable_thinking, prompt=True)).ids
+
+    def decode(self, tokens: Iterable[int], keep_special: bool = False) -> str:
+        """A model's head has more rows than there are tokens, so it can sample ids that have none. They are skipped."""
+        known = [int(token) for token in tokens if 0 <= token < self.vocab_size]
+        return self._backend.decode(known, skip_special_tokens=not keep_special)
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of all that decides the tokens of a chat."""
+        parts = [self._backend.to_str(), self.tokenizer.chat_template, self.tokenizer.special_tokens_map]
+        return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()
+
+    def _find_end_of_turn(self) -> tuple[str, int]:
+        _, found, after = self.render([_QUESTION, _ANSWER]).rpartition(_ANSWER["content"])
+        added = self._backend.get_added_tokens_decoder()
+        for token in self.encode(after).ids if found else ():
+            if token in added and added[token].content.strip():
+                return added[token].content, token
+        raise BadRow(
+            "no end token",
+            "it must show the answer and close it with one of the tokenizer's special tokens, or the model cannot "
+            "learn to stop. Give a template that fits this tokenizer as data.chat_template.",
+        )
+
+    def _generation_prompt(self, thinking: bool) -> str:
+        history = self.render([_QUESTION], enable_thinking=thinking)
+        prompt = self.render([_QUESTION], enable_thinking=thinking, prompt=True)
+        return prompt[len(history) :] if prompt.startswith(history) else ""
+
+
+def _load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
+    # Given only a config, transformers builds a tokenizer with an empty vocabulary and says nothing.
+    if not any((folder / name).is_file() for name in TOKENIZER_FILES):
+        raise UserError(f"{folder} has no tokenizer. Copy the model's tokenizer.json and tokenizer_config.json there.")
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, local_files_only=True)
+    except Exception as error:  # tokenizers raises plain Exception
+        cause = printable(" ".join(str(error).split()))
+        hint = " To allow that, set model.trust_remote_code=true." if "trust_remote_code" in cause else ""
+        raise UserError(f"Cannot load the tokenizer in {folder}: {cause}{hint}") from None
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise UserError(f"The tokenizer in {folder} cannot say where tokens lie in a text. It needs a tokenizer.json.")
+    return tokenizer
+
+
+def _read_template(name: str) -> str:
+    path = Path(name).expanduser()
+    try:
+        with path.open("rb") as stream:
+            encoding = "utf-16" if stream.read(2) in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        template = path.read_text(encoding)
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"Cannot read data.chat_template, a Jinja file: {printable(str(error)[:300])}") from None
+    if not template.strip():
+        raise UserError(f"data.chat_template, {printable(name)}, is empty. Write a template there, or remove the key.")
+    return template
+
+
+def _configured_eos(folder: Path) -> list[int]:
+    """Qwen3.5's config names another token than the one that its turns end with. Both end a response."""
+    ids: list[int] = []
+    for path in filter(Path.is_file, (folder / "config.json", folder / "generation_config.json")):
+        try:
+            config = json.loads(path.read_bytes())
+            for section in (config, config.get("text_config") or {}):
+                value = section.get("eos_token_id")
+                ids += [int(token) for token in (value if isinstance(value, list) else [value]) if token is not None]
+        except (OSError, ValueError, TypeError, AttributeError) as error:
+            raise UserError(f"Cannot read eos_token_id from {path}: {printable(str(error))}") from None
+    return ids

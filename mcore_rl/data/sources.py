@@ -1,0 +1,94 @@
+"""What `data.train` and `data.val` name: files, globs and hub data sets."""
+
+import glob
+import hashlib
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mcore_rl.data.problems import printable
+from mcore_rl.data.readers import BATCH_ROWS, RawRow, arrow_rows, read_file
+from mcore_rl.errors import UserError, suggest
+
+HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?(:[\w.+\[\]%-]+)?")
+FILE_SUFFIXES = {".json", ".jsonl", ".ndjson", ".parquet", ".gz", ".gzip", ".csv", ".tsv", ".txt"}
+
+
+@dataclass
+class FileSource:
+    name: str
+
+    def digest(self) -> str:
+        """A hash of the bytes. Size and time would miss an edit that keeps both."""
+        try:
+            with open(self.name, "rb") as stream:
+                return hashlib.file_digest(stream, "sha256").hexdigest()
+        except OSError as error:
+            raise UserError(f"Cannot read {printable(self.name)}: {error.strerror}.") from None
+
+    def rows(self) -> Iterator[RawRow]:
+        return read_file(Path(self.name))
+
+
+@dataclass
+class HubSource:
+    name: str
+    table: Any
+
+    def digest(self) -> str:
+        return self.table._fingerprint
+
+    def rows(self) -> Iterator[RawRow]:
+        return arrow_rows(self.table.with_format("arrow").iter(BATCH_ROWS), self.name)
+
+
+type Source = FileSource | HubSource
+
+
+def find_sources(files: str | list[str]) -> list[Source]:
+    """The sources in the order given. A glob's files come in the order of their names."""
+    names = [files] if isinstance(files, str) else files
+    if not names:
+        raise UserError("The list of data files is empty. Name at least one.")
+    return [source for name in names for source in _find(os.path.expanduser(name))]
+
+
+def _find(name: str) -> list[Source]:
+    shown = printable(name)
+    if os.path.isfile(name):
+        return [FileSource(name)]
+    if os.path.isdir(name):
+        raise UserError(f"{shown} is a folder. Name its files with a glob, such as {shown.rstrip('/')}/*.jsonl.")
+    if os.path.exists(name):
+        raise UserError(f"{shown} is a pipe or a device, but data is read more than once. Save it to a file.")
+    if matches := sorted(filter(os.path.isfile, glob.glob(name, recursive=True))):
+        return [FileSource(match) for match in matches]
+    if HUB_NAME.fullmatch(name) and Path(name).suffix.lower() not in FILE_SUFFIXES:
+        return [_load_from_hub(name)]
+    folder = os.path.dirname(name)
+    neighbours = glob.glob(os.path.join(glob.escape(folder), "*" + glob.escape(Path(name).suffix)))
+    hint = printable(suggest(name, neighbours))
+    raise UserError(f"No data file matches {shown}. Relative paths start at {printable(os.getcwd())}. {hint}".strip())
+
+
+def _load_from_hub(name: str) -> HubSource:
+    """`name` is `owner/set`, `owner/set:split` or `owner/set:subset:split`."""
+    try:
+        import datasets
+    except ImportError:
+        raise UserError(
+            f"There is no file {name}. If it is a hub data set, install the package that reads those: "
+            "pip install datasets"
+        ) from None
+    repository, *parts = name.split(":")
+    subset = parts[0] if len(parts) == 2 else None
+    try:
+        return HubSource(name, datasets.load_dataset(repository, subset, split=parts[-1] if parts else "train"))
+    except Exception as error:  # network, access, subset and split errors share no base class
+        raise UserError(
+            f"There is no file {name}, and it does not load as a hub data set: {printable(str(error))} "
+            "Name one as owner/set, owner/set:split or owner/set:subset:split."
+        ) from None

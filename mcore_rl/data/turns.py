@@ -1,0 +1,170 @@
+"""Which tokens of a chat are targets: what the assistant would generate, up to and with its end token.
+
+Turns are found as spans of the template's text, and the text is then tokenised whole, so a sample is always the
+template's own tokens. `notes` collects what a user should hear of, as keys of report.NOTES.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from tokenizers import Encoding
+
+from mcore_rl.data.chat import Chat
+from mcore_rl.data.messages import Message, reasoning_of
+from mcore_rl.data.problems import BadRow
+from mcore_rl.data.renderer import Renderer
+from mcore_rl.data.sample import Sample
+
+MAX_SPLIT_CHARS = 2**26
+
+
+@dataclass
+class Rendering:
+    """The text of one sample, and where its targets lie, by the number of their message."""
+
+    text: str
+    spans: dict[int, tuple[int, int]] = field(default_factory=dict)
+
+    def sample(self, encoding: Encoding) -> Sample:
+        tokens = encoding.ids
+        mask = np.zeros(len(tokens), dtype=bool)
+        places = range(len(tokens))
+        for start, end in self.spans.values():
+            first = bisect_right(places, start, key=lambda i: encoding.token_to_chars(i)[1])
+            last = bisect_left(places, end, lo=first, key=lambda i: encoding.token_to_chars(i)[0])
+            mask[max(first, 1) : last] = True
+        return Sample(np.array(tokens), mask)
+
+
+def target_turns(chat: Chat, notes: set[str]) -> list[int]:
+    """The numbers of the messages to learn from."""
+    turns, asked = [], False
+    for index, message in enumerate(chat.messages):
+        asked = asked or message["role"] == "user"
+        if message["role"] == "assistant" and message.get("weight") != 0:
+            if asked:
+                turns.append(index)
+            else:
+                notes.add("greeting")
+    if not turns:
+        raise BadRow("no assistant turn", "every answer has weight 0 or comes before the first user turn. Add one.")
+    if chat.messages[-1]["role"] != "assistant":
+        notes.add("unanswered")
+    return turns
+
+
+def render_whole(chat: Chat, turns: list[int], renderer: Renderer) -> Rendering:
+    """The template's rendering of the whole chat. Rendering it once keeps the time linear in its length."""
+    text = renderer.render(chat.messages, chat.tools, chat.enable_thinking)
+    if spans := _find_turns(text, chat, renderer):
+        return Rendering(text, {turn: spans[turn] for turn in turns})
+    # Without headers to go by, a turn can still be found if the template never rewrites history.
+    last, *others = render_split(chat, turns, renderer)
+    if others or not text.startswith(last.text):
+        raise BadRow("turns not found", "the template does not mark its assistant turns. Use data.reasoning=split.")
+    return Rendering(text, last.spans)
+
+
+def render_split(chat: Chat, turns: list[int], renderer: Renderer) -> Iterator[Rendering]:
+    """Each turn after the context it is served with, from the last turn back.
+
+    A turn joins the later sample if that begins with it. Text stands for tokens here, because a turn ends in an
+    added token, and no token spans one of those.
+    """
+    current, size = None, 0
+    for turn in reversed(turns):
+        text, start, end = _render_turn(chat, turn, renderer)
+        if current is None or not current.text.startswith(text[:end]):
+            if current is not None:
+                yield current
+            current, size = Rendering(text), size + len(text)
+            if size > MAX_SPLIT_CHARS:
+                detail = f"splitting it gives over {MAX_SPLIT_CHARS:,} characters. Use data.reasoning=template."
+                raise BadRow("too large", detail)
+        current.spans[turn] = start, end
+    if current is not None:
+        yield current
+
+
+def note_losses(chat: Chat, rendering: Rendering, notes: set[str]) -> None:
+    """Templates leave out what they do not know, without a word."""
+    if chat.tools and str(chat.tools[0]["function"]["name"]) not in rendering.text:
+        notes.add("tools lost")
+    for turn, (start, end) in rendering.spans.items():
+        message, shown = chat.messages[turn], rendering.text[start:end]
+        reasoning, calls = reasoning_of(message), message.get("tool_calls", [])
+        if reasoning not in shown:
+            notes.add("reasoning lost")
+        elif reasoning and chat.enable_thinking is False:
+            notes.add("thinking forced")
+        if any(call["function"]["name"] not in shown for call in calls):
+            if not message["content"].strip():
+                raise BadRow(
+                    "tool call not rendered",
+                    f"the template leaves out the tool call of message {turn + 1}, so an empty answer would be "
+                    "trained. Give a template that supports tools as data.chat_template.",
+                )
+            notes.add("tools lost")
+        if not (calls or reasoning or message["content"].strip()):
+            notes.add("empty answer")
+
+
+def _render_turn(chat: Chat, turn: int, renderer: Renderer) -> tuple[str, int, int]:
+    """The chat up to a turn, and that turn's span."""
+    thinking = bool(reasoning_of(chat.messages[turn]))
+    if renderer.thinking_changes_history and chat.enable_thinking is not None:
+        thinking = chat.enable_thinking
+    so_far = Chat(chat.messages[: turn + 1], chat.tools, thinking)
+    prompt = renderer.render(chat.messages[:turn], chat.tools, thinking, prompt=True)
+    text = renderer.render(so_far.messages, chat.tools, thinking)
+    if not text.startswith(prompt):
+        # Qwen3 renders an assistant turn differently once another follows it. The served context is the one to keep.
+        start, _ = _find_turns(text, so_far, renderer).get(turn, (0, 0))
+        if start and text.endswith(renderer.generation_prompts[thinking], 0, start):
+            text = prompt + text[start:]
+    end = text.rfind(renderer.end_of_turn, len(prompt))
+    if end < 0 or not text.startswith(prompt):
+        raise BadRow(
+            "turns not found",
+            f"the template's rendering of message {turn + 1} does not continue its generation prompt and end in "
+            f"{renderer.end_of_turn}. Use data.reasoning=template, or another data.chat_template.",
+        )
+    return text, len(prompt), end + len(renderer.end_of_turn)
+
+
+def _find_turns(text: str, chat: Chat, renderer: Renderer) -> dict[int, tuple[int, int]]:
+    """The span of every assistant turn in `text`, by the template's own header; or nothing if they do not add up."""
+    header, end_of_turn = renderer.turn_header, renderer.end_of_turn
+    markers = (header.strip(), end_of_turn)
+    if not all(markers):
+        return {}
+    written = repr((chat.messages, chat.tools))
+    if any(repr(marker)[1:-1] in written for marker in markers):
+        # A message may quote a header. With the quotes blanked out, only the template's own are left, in place.
+        messages: list[Message] = _blank(chat.messages, markers)
+        blanked = renderer.render(messages, _blank(chat.tools, markers), chat.enable_thinking)
+        if len(blanked) != len(text):
+            return {}
+        text = blanked
+    openings = sorted({header, *renderer.generation_prompts.values()}, key=len, reverse=True)
+    spans, end = {}, 0
+    for index, message in enumerate(chat.messages):
+        if message["role"] == "assistant":
+            if (start := text.find(header, end)) < 0 or (close := text.find(end_of_turn, start + len(header))) < 0:
+                return {}
+            end = close + len(end_of_turn)
+            spans[index] = start + next(len(opening) for opening in openings if text.startswith(opening, start)), end
+    return spans if text.count(header) == len(spans) else {}
+
+
+def _blank(value: Any, markers: tuple[str, ...]) -> Any:
+    if isinstance(value, dict):
+        return {_blank(key, markers): item if key == "role" else _blank(item, markers) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_blank(item, markers) for item in value]
+    for marker in markers if isinstance(value, str) else ():
+        value = value.replace(marker, "_" * len(marker))
+    return value
