@@ -1,5 +1,6 @@
 """`mcore-rl data`: what a recipe would train on, from the tokenizer alone."""
 
+import io
 import json
 import os
 import sys
@@ -14,8 +15,8 @@ from mcore_rl.data.chat import Columns, is_prompt_only
 from mcore_rl.data.dataset import ChatDataset, Dataset, PromptDataset, load_chats, load_prompts
 from mcore_rl.data.order import RowOrder
 from mcore_rl.data.packer import pack
+from mcore_rl.data.parsing import parse_row
 from mcore_rl.data.problems import BadRow, printable, quote
-from mcore_rl.data.readers import parse_row
 from mcore_rl.data.renderer import Renderer
 from mcore_rl.data.sample import Sample
 from mcore_rl.data.sources import Source, find_sources
@@ -41,6 +42,8 @@ def run(recipe: Recipe, show: int, dump: str | None, prompts: bool | None = None
     train = load(data.train, renderer, data)
     val = load(data.val, renderer, data) if data.val else None
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the data may hold more than the locale can print
     print(train.summary(), *_histogram(train), sep="\n")
     if isinstance(train, ChatDataset):
         print(_packing(train, recipe))

@@ -9,12 +9,13 @@ import hashlib
 import json
 import os
 import shutil
+import sys
 import uuid
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from dataclasses import asdict
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.metadata import version
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +25,13 @@ from tqdm import tqdm
 
 from mcore_rl.data.chunks import encode_rows
 from mcore_rl.data.encode import CUTS, Encoder
+from mcore_rl.data.problems import plural
+from mcore_rl.data.readers import RawRow
 from mcore_rl.data.report import Report, Tally
 from mcore_rl.data.sources import Source
 from mcore_rl.errors import UserError
 
+BAR = "Tokenising {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
 ARRAYS = {
     "tokens": "<u4",
     "mask": "?",
@@ -84,13 +88,13 @@ def open_cache(sources: list[Source], encoder: Encoder) -> Cache:
                 return cache
             for remains in root.glob(f"{folder.name}*/"):  # of a build that was killed, or a damaged cache
                 shutil.rmtree(remains)
-            partial = folder.with_suffix(f".{uuid.uuid4().hex}")
-            partial.mkdir()
+            draft = folder.with_suffix(f".{uuid.uuid4().hex}")
+            draft.mkdir()
             try:
-                _build(partial, sources, encoder)
-                partial.rename(folder)
+                _build(draft, sources, encoder)
+                draft.rename(folder)
             finally:
-                shutil.rmtree(partial, ignore_errors=True)
+                shutil.rmtree(draft, ignore_errors=True)
     except OSError as error:
         raise UserError(f"Cannot write tokenised data to {root}: {error.strerror}. Set data.cache_dir.") from None
     return Cache(folder)
@@ -120,13 +124,23 @@ def _key(sources: list[Source], encoder: Encoder) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
+def _rows(sources: list[Source], bar: Any) -> Iterator[RawRow]:
+    def advance(sources_done: int, share: float) -> None:
+        bar.update(sources_done + share - bar.n)
+
+    for number, source in enumerate(sources):
+        yield from source.rows(partial(advance, number))
+        advance(number, 1)
+
+
 def _build(folder: Path, sources: list[Source], encoder: Encoder) -> None:
     report, fingerprint = Report(), hashlib.sha256()
     records = 0
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in ARRAYS}
-        progress = stack.enter_context(tqdm(desc="Tokenising", unit=" rows", delay=2, disable=None))
-        for chunk in encode_rows(chain.from_iterable(source.rows() for source in sources), encoder):
+        pause = 0.2 if sys.stderr.isatty() else 10  # a log file keeps every redraw
+        bar = stack.enter_context(tqdm(total=len(sources), bar_format=BAR, delay=2, mininterval=pause, miniters=0))
+        for chunk in stack.enter_context(closing(encode_rows(_rows(sources, bar), encoder))):
             starts = {"numbers": report.rows, "sample_ends": report.tokens, "row_ends": report.samples}
             for name, start in {**starts, "record_ends": records}.items():
                 chunk.arrays[name] += start
@@ -135,7 +149,7 @@ def _build(folder: Path, sources: list[Source], encoder: Encoder) -> None:
             records += len(chunk.arrays["records"])
             fingerprint.update(chunk.digests)
             report.add(chunk.report)
-            progress.update(chunk.report.rows)
+            bar.set_postfix_str(plural(report.rows, "row"), refresh=False)
         for file in files.values():
             file.flush()
             os.fsync(file.fileno())

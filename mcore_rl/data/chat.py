@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from mcore_rl.data.messages import NO_MEDIA, Message, as_flag, decoded, read_messages, read_tools
+from mcore_rl.data.messages import MEDIA, NO_MEDIA, Message, as_flag, decoded, read_messages, read_tools
 from mcore_rl.data.problems import BadRow, quote
 from mcore_rl.errors import UserError, suggest
 from mcore_rl.recipe import DataConfig
@@ -12,12 +12,11 @@ from mcore_rl.recipe import DataConfig
 CHAT = ("messages", "conversations", "conversation")
 QUESTION = ("prompt", "instruction", "question", "problem", "query", "input")
 ANSWER = ("completion", "response", "output", "solution", "answer")
-TRUTH = ("ground_truth", "answer", "solution", "completion", "output", "response")
+TRUTH = ("ground_truth", "answer", "completion", "output", "response", "solution")
 CONTEXT = ("input", "context")
 SYSTEM = ("system", "system_prompt")
 REASONING = ("reasoning_content", "reasoning")
 TOOLS = ("tools", "functions")
-MEDIA = ("images", "image", "videos", "video", "audios", "audio")
 OTHERS = ("history", "enable_thinking", "chat_template_kwargs", "data_source", "reward_model", "extra_info")
 STANDARD_NAMES = sorted({*CHAT, *QUESTION, *ANSWER, *TRUTH, *CONTEXT, *SYSTEM, *REASONING, *TOOLS, *OTHERS})
 
@@ -60,6 +59,11 @@ class Columns:
     def unread(self) -> dict[str, Any]:
         return {column: value for column, value in self.row.items() if column not in self.read}
 
+    def unused_names(self) -> list[str]:
+        """The columns that hold something of which nothing was read."""
+        entered = {column.partition(".")[0] for column in self.read}
+        return [name for name, value in self.unread().items() if value not in (None, "") and name not in entered]
+
 
 def check_mapping(mapping: dict[str, str]) -> None:
     for name in mapping:
@@ -73,8 +77,13 @@ def check_mapping(mapping: dict[str, str]) -> None:
 def read_chat(columns: Columns, data: DataConfig) -> Chat:
     """A chat to train on, with its answers."""
     chat = _read_context(columns, data)
-    if chat.messages[-1]["role"] != "assistant" or _layout(columns) in QUESTION:
+    layout = _layout(columns)
+    if chat.messages[-1]["role"] != "assistant" or layout in QUESTION:
         answer = columns.take(*ANSWER)
+        if answer is not None and layout == "prompt":
+            for message in chat.messages:
+                if message["role"] == "assistant":
+                    message["weight"] = 0  # of a prompt and its completion, only the completion is learnt
         if isinstance(answer, list) and all(isinstance(item, dict) for item in answer):
             chat.messages += read_messages(answer)
         elif isinstance(answer, list | dict):
@@ -125,7 +134,7 @@ def _layout(columns: Columns) -> str | None:
 
 
 def _read_context(columns: Columns, data: DataConfig) -> Chat:
-    if any(columns.take(name) for name in MEDIA):
+    if any(columns.take(name) for name in MEDIA & columns.found.keys()):
         raise BadRow("has media", NO_MEDIA)
     if (layout := _layout(columns)) is None:
         mapped = f"data.columns asks for {quote(list(columns.mapping.values()))}. " if columns.mapping else ""

@@ -3,8 +3,10 @@
 import hashlib
 import multiprocessing
 import os
+import signal
+import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
@@ -32,7 +34,7 @@ class Chunk:
     report: Report
 
 
-def encode_rows(rows: Iterable[RawRow], encoder: Encoder) -> Iterator[Chunk]:
+def encode_rows(rows: Iterable[RawRow], encoder: Encoder) -> Generator[Chunk]:
     batches = _batches(rows)
     first = list(islice(batches, encoder.data.workers or len(os.sched_getaffinity(0))))
     if len(first) <= 1 or multiprocessing.current_process().daemon:  # a daemon may not have children
@@ -69,6 +71,15 @@ def _start_worker(encoder: Encoder) -> None:
     global _worker_encoder
     _worker_encoder = encoder
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the parent's threads do not survive the fork
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which stops the pool
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    """The worker of a killed parent would otherwise wait for work forever."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
 
 
 def _encode_in_worker(batch: list[RawRow]) -> Chunk:

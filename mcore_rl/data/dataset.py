@@ -66,10 +66,10 @@ class ChatDataset(Dataset):
             f"{report.targets:,} supervised ({report.targets / report.tokens:.1%})."
         ]
         if report.repeated_tokens:
+            factor = report.tokens / (report.tokens - report.repeated_tokens)
             lines.append(
-                f"data.reasoning=split repeats history: {report.tokens / (report.tokens - report.repeated_tokens):.2f} "
-                "times the tokens of data.reasoning=template, which renders each chat once, but trains earlier turns "
-                "without their reasoning and not as they are served."
+                f"data.reasoning=split repeats history: {factor:.2f} times the tokens of one sample a chat. "
+                "data.reasoning=template repeats nothing, but trains earlier turns without their reasoning."
             )
         elif self.data.reasoning == "split":
             lines.append("data.reasoning=split repeats no history here: one sample a chat, as with `template`.")

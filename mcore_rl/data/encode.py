@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from mcore_rl.data.chat import Columns, read_chat, read_prompt
+from mcore_rl.data.parsing import parse_row
 from mcore_rl.data.problems import OVERLONG, BadRow
-from mcore_rl.data.readers import RawRow, parse_row, without_nulls
+from mcore_rl.data.readers import RawRow, without_nulls
 from mcore_rl.data.renderer import Renderer
 from mcore_rl.data.report import MAX_COLUMNS, Report, Tally
 from mcore_rl.data.sample import Sample
@@ -15,6 +16,7 @@ from mcore_rl.data.turns import Rendering, note_losses, render_split, render_who
 from mcore_rl.recipe import DataConfig
 
 CUTS = ("left", "right", "middle")
+MANY_TURNS = 16
 
 
 @dataclass
@@ -57,15 +59,18 @@ class Encoder:
 
     def _chat(self, columns: Columns) -> EncodedRow:
         chat = read_chat(columns, self.data)
-        row = EncodedRow([], unread_columns=[name for name, value in columns.unread().items() if value is not None])
+        row = EncodedRow([], unread_columns=columns.unused_names())
         turns = target_turns(chat, row.notes)
         if self.data.reasoning == "split":
+            if len(turns) > MANY_TURNS and self.data.overlong not in CUTS:
+                # Splitting renders the chat for every turn, so first see whether the last one fits at all.
+                self._fit(next(render_split(chat, turns[-1:], self.renderer)).sample(self.renderer), row)
             renderings = render_split(chat, turns, self.renderer)
         else:
             renderings = iter([render_whole(chat, turns, self.renderer)])
         for rendering in renderings:
             note_losses(chat, rendering, row.notes)
-            sample = self._fit(rendering.sample(self.renderer.encode(rendering.text)), row)
+            sample = self._fit(rendering.sample(self.renderer), row)
             if sample.loss_mask.any():
                 row.samples.insert(0, sample)  # they come last first
             else:
@@ -82,12 +87,11 @@ class Encoder:
             record=json.dumps({"origin": origin, **vars(chat), **for_reward}).encode(),
             meaning=json.dumps(without_nulls(for_reward), sort_keys=True).encode(),
         )
-        text = self.renderer.render(chat.messages, chat.tools, chat.enable_thinking, prompt=True)
-        note_losses(chat, Rendering(text), row.notes)
+        rendering = Rendering(self.renderer.render(chat.messages, chat.tools, chat.enable_thinking, prompt=True))
+        note_losses(chat, rendering, row.notes)
         if for_reward["ground_truth"] is None:
             row.notes.add("no truth")
-        tokens = np.array(self.renderer.encode(text).ids)
-        row.samples.append(self._fit(Sample(tokens, np.zeros(len(tokens))), row))
+        row.samples.append(self._fit(rendering.sample(self.renderer), row))
         return row
 
     def _fit(self, sample: Sample, row: EncodedRow) -> Sample:

@@ -6,8 +6,8 @@ That form is OpenAI's, with `content` always a string and tool arguments always 
 import json
 from typing import Any
 
+from mcore_rl.data.parsing import parse_json
 from mcore_rl.data.problems import BadRow, quote
-from mcore_rl.data.readers import parse_json
 
 type Message = dict[str, Any]
 
@@ -19,7 +19,7 @@ ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "function_response", "tool_response", "ipython"), "tool"),
 }
 CALL_ROLES = ("function_call", "tool_call")
-MEDIA = ("image", "video", "audio")
+MEDIA = {form.format(kind) for kind in ("image", "video", "audio") for form in ("{}", "{}s", "{}_url", "input_{}")}
 NO_MEDIA = "images, video and audio are not supported. Use rows that have only text."
 
 
@@ -96,6 +96,8 @@ def _read_message(item: Any) -> tuple[str, Message]:
     if role not in ROLES:
         found = f"there is no role among {quote(list(item))}" if written is None else f"the role is {quote(written)}"
         raise BadRow("unknown role", f"{found}. Use system, user, assistant or tool.")
+    if any(fields[key] for key in MEDIA & fields.keys()):
+        raise BadRow("has media", NO_MEDIA)
     content = fields.get("content", fields.get("value", fields.get("text")))
     calls = fields.get("tool_calls") or fields.get("function_call")
     if role in CALL_ROLES and not calls:
@@ -147,7 +149,7 @@ def _read_content(content: Any, is_tool: bool) -> tuple[str, str]:
         return json.dumps(content), ""
     parts = content if isinstance(content, list) else [content]
     kinds = [_part_kind(part) for part in parts]
-    if any(medium in kind for kind in kinds for medium in MEDIA):
+    if MEDIA.intersection(kinds):
         raise BadRow("has media", NO_MEDIA)
     if is_tool and not (parts and all(isinstance(part, dict) and part.get("type") == "text" for part in parts)):
         return json.dumps(content, ensure_ascii=False), ""  # a tool's result may be any JSON

@@ -7,25 +7,22 @@ import re
 import shutil
 import tempfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from mcore_rl.data.problems import BadRow, printable, quote
+from mcore_rl.data.parsing import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE
+from mcore_rl.data.problems import printable
 from mcore_rl.errors import UserError
 
-MAX_ROW_CHARS = 2**24
-MAX_DEPTH = 64
 BATCH_ROWS = 256
 BLOCK_CHARS = 2**16
 
-TOO_LARGE = f"it has more than {MAX_ROW_CHARS:,} characters, the limit for a row. Shorten or remove it."
-TOO_DEEP = f"it nests more than {MAX_DEPTH} levels deep, the limit for a row. Flatten or remove it."
 OTHER_FORMATS = {".csv", ".tsv", ".xlsx", ".xls", ".arrow", ".zip", ".zst", ".bz2", ".xz", ".tar", ".pkl"}
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
-_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_ARRAY = re.compile(r"\[(?!.*\][ \t]*\n\s*[\[{])")  # unless it ends with its line, and another value follows
+_INDENTED_OBJECT = re.compile(r"\{[ \t]*\n|\{.*[\[{,][ \t]*\n[ \t]+\S")
 _SPACE = re.compile(r"[\s\ufeff]*")
 
 
@@ -36,81 +33,36 @@ class RawRow(NamedTuple):
     text: str
 
 
-def read_file(path: Path) -> Iterator[RawRow]:
+def read_file(path: Path, progress: Callable[[float], object]) -> Iterator[RawRow]:
+    """`progress` is told, now and then, what share of the file has been read."""
     name = printable(str(path))
     if path.suffix.lower() in OTHER_FORMATS:
         raise UserError(f"{name}: {path.suffix} files are not read. Save it as JSONL, a JSON array or parquet.")
     try:
         with ExitStack() as stack:
-            stream: Any = stack.enter_context(path.open("rb"))
+            file = stack.enter_context(path.open("rb"))
+            stream: Any = file
             if stream.peek(2).startswith(b"\x1f\x8b"):
                 stream = stack.enter_context(gzip.open(stream))
             head = stream.peek(4)[:4]
             if head == b"PAR1":
-                yield from _parquet_rows(stream, name)
+                rows = _parquet_rows(stream, name)
             else:
                 # Bytes that are not UTF-8 pass as surrogates, so that parse_row can name their line.
                 text = io.TextIOWrapper(stream, json.detect_encoding(head), errors="surrogateescape")
-                yield from _text_rows(stack.enter_context(text), name)
+                rows = _text_rows(stack.enter_context(text), name)
+            for count, row in enumerate(rows):
+                if count % BATCH_ROWS == 0:
+                    progress(file.tell() / path.stat().st_size)
+                yield row
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise UserError(f"Cannot read {name}: {printable(str(error))}. Is it damaged or cut short?") from None
-
-
-def parse_row(text: str) -> dict[str, Any]:
-    if len(text) > MAX_ROW_CHARS:
-        raise BadRow("too large", TOO_LARGE)
-    if not text.isascii() and _SURROGATE.search(text):
-        raise BadRow("broken text", "it has bytes that are not UTF-8. Save the file as UTF-8.")
-    row = parse_json(text, "the row")
-    if not isinstance(row, dict):
-        raise BadRow("not an object", f'it is {quote(row)}. A row is an object, such as {{"messages": [...]}}.')
-    return row
-
-
-def parse_json(text: str, what: str) -> Any:
-    """For rows, and for the JSON that rows hold in strings."""
-    try:
-        value = _DECODER.decode(text)
-    except RecursionError:
-        raise BadRow("too deep", TOO_DEEP) from None
-    except ValueError as error:
-        cause = f"{error.msg}: character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-        raise BadRow("broken JSON", f"{what} is not valid JSON ({cause}): {quote(text)}. Mend it.") from None
-    if text.count("{") + text.count("[") > MAX_DEPTH:
-        _check_depth(value)
-    if _ESCAPED_SURROGATE.search(text) and (half := _SURROGATE.search(json.dumps(value, ensure_ascii=False))):
-        raise BadRow("broken text", f"{what} has {quote(half[0])}, half of a character such as an emoji. Remove it.")
-    return value
 
 
 def arrow_rows(batches: Iterable[Any], name: str) -> Iterator[RawRow]:
     rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
     for number, row in enumerate(rows, 1):
         yield RawRow(f"{name}, row {number}", json.dumps(without_nulls(row), ensure_ascii=False, default=_as_text))
-
-
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    result = dict(pairs)
-    if len(result) < len(pairs):
-        for key, value in pairs:
-            if result[key] != value:
-                raise BadRow("repeated key", f"the key {quote(key)} has two values in one object. Keep one.")
-    return result
-
-
-# pandas writes a missing value as NaN. Raw tabs and newlines in a string have only one reading.
-_DECODER = json.JSONDecoder(
-    object_pairs_hook=_unique_keys, parse_constant=lambda name: None if name == "NaN" else float(name), strict=False
-)
-
-
-def _check_depth(value: Any) -> None:
-    level = [value] if isinstance(value, dict | list) else []
-    for _ in range(MAX_DEPTH):
-        children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
-        if not (level := [child for child in children if isinstance(child, dict | list)]):
-            return
-    raise BadRow("too deep", TOO_DEEP)
 
 
 def without_nulls(value: Any) -> Any:
@@ -143,8 +95,7 @@ def _parquet_rows(stream: IO[bytes], name: str) -> Iterator[RawRow]:
 def _text_rows(stream: IO[str], name: str) -> Iterator[RawRow]:
     start = stream.read(BLOCK_CHARS).lstrip()
     stream.seek(0)
-    # An array, or objects that are indented over several lines, as jq writes them.
-    if re.match(r"\[|\{[ \t]*\n", start):
+    if _ARRAY.match(start) or _INDENTED_OBJECT.match(start):
         yield from _Values(stream, name).rows()
         return
     for number, line in enumerate(iter(lambda: stream.readline(MAX_ROW_CHARS + 1), ""), 1):

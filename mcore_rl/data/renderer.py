@@ -92,7 +92,7 @@ class Renderer:
     def digest(self) -> str:
         """A hash of all that decides the tokens of a chat."""
         parts = [self._backend.to_str(), self.tokenizer.chat_template, self.tokenizer.special_tokens_map]
-        return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()
+        return hashlib.sha256(json.dumps(parts, default=str, sort_keys=True).encode()).hexdigest()
 
     def _find_end_of_turn(self) -> tuple[str, int]:
         _, found, after = self.render([_QUESTION, _ANSWER]).rpartition(_ANSWER["content"])

@@ -4,7 +4,7 @@ import glob
 import hashlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from mcore_rl.data.problems import printable
 from mcore_rl.data.readers import BATCH_ROWS, RawRow, arrow_rows, read_file
 from mcore_rl.errors import UserError, suggest
 
-HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?(:[\w.+\[\]%-]+)?")
+HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(:[\w.-]+){0,2}")
 FILE_SUFFIXES = {".json", ".jsonl", ".ndjson", ".parquet", ".gz", ".gzip", ".csv", ".tsv", ".txt"}
 
 
@@ -29,8 +29,8 @@ class FileSource:
         except OSError as error:
             raise UserError(f"Cannot read {printable(self.name)}: {error.strerror}.") from None
 
-    def rows(self) -> Iterator[RawRow]:
-        return read_file(Path(self.name))
+    def rows(self, progress: Callable[[float], object] = lambda share: None) -> Iterator[RawRow]:
+        return read_file(Path(self.name), progress)
 
 
 @dataclass
@@ -41,8 +41,11 @@ class HubSource:
     def digest(self) -> str:
         return self.table._fingerprint
 
-    def rows(self) -> Iterator[RawRow]:
-        return arrow_rows(self.table.with_format("arrow").iter(BATCH_ROWS), self.name)
+    def rows(self, progress: Callable[[float], object] = lambda share: None) -> Iterator[RawRow]:
+        for count, row in enumerate(arrow_rows(self.table.with_format("arrow").iter(BATCH_ROWS), self.name)):
+            if count % BATCH_ROWS == 0:
+                progress(count / len(self.table))
+            yield row
 
 
 type Source = FileSource | HubSource
@@ -66,9 +69,9 @@ def _find(name: str) -> list[Source]:
         raise UserError(f"{shown} is a pipe or a device, but data is read more than once. Save it to a file.")
     if matches := sorted(filter(os.path.isfile, glob.glob(name, recursive=True))):
         return [FileSource(match) for match in matches]
-    if HUB_NAME.fullmatch(name) and Path(name).suffix.lower() not in FILE_SUFFIXES:
-        return [_load_from_hub(name)]
     folder = os.path.dirname(name)
+    if HUB_NAME.fullmatch(name) and Path(name).suffix.lower() not in FILE_SUFFIXES and not os.path.isdir(folder):
+        return [_load_from_hub(name)]
     neighbours = glob.glob(os.path.join(glob.escape(folder), "*" + glob.escape(Path(name).suffix)))
     hint = printable(suggest(name, neighbours))
     raise UserError(f"No data file matches {shown}. Relative paths start at {printable(os.getcwd())}. {hint}".strip())

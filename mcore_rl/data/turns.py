@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from tokenizers import Encoding
 
 from mcore_rl.data.chat import Chat
 from mcore_rl.data.messages import Message, reasoning_of
@@ -28,11 +27,14 @@ class Rendering:
     text: str
     spans: dict[int, tuple[int, int]] = field(default_factory=dict)
 
-    def sample(self, encoding: Encoding) -> Sample:
+    def sample(self, renderer: Renderer) -> Sample:
+        """A token is a target if any of its text is in a span."""
+        encoding: Any = renderer.encode(self.text)
         tokens = encoding.ids
         mask = np.zeros(len(tokens), dtype=bool)
         places = range(len(tokens))
         for start, end in self.spans.values():
+            # Asking for a few offsets is much faster than listing them all.
             first = bisect_right(places, start, key=lambda i: encoding.token_to_chars(i)[1])
             last = bisect_left(places, end, lo=first, key=lambda i: encoding.token_to_chars(i)[0])
             mask[max(first, 1) : last] = True

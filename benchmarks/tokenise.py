@@ -1,0 +1,89 @@
+"""How fast chats are tokenised, beside plain `apply_chat_template`.
+
+    python benchmarks/tokenise.py MODEL_FOLDER [--template FILE] [--chats 50000 500000]
+
+Times are CPU seconds summed over all processes, so they are per core, and other load barely moves them. Ours covers
+everything: hashing, reading, checking, masks, and writing the cache. The plain loop parses each line and calls
+`apply_chat_template`, and keeps nothing.
+"""
+
+import argparse
+import json
+import random
+import resource
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from mcore_rl.data.dataset import load_chats
+from mcore_rl.data.renderer import Renderer
+from mcore_rl.recipe import DataConfig
+
+TEXT = "the model reads a question and thinks about numbers such as 12 or 305, then writes its answer. Why? It is asked"
+
+
+def write_chats(path: Path, count: int, words: int) -> None:
+    """One or two exchanges a chat, half of them with reasoning, and about `words` words a message."""
+    rng, vocabulary = random.Random(0), TEXT.split()
+
+    def text() -> str:
+        return " ".join(rng.choices(vocabulary, k=rng.randint(words // 2 + 1, words * 3 // 2)))
+
+    with path.open("w") as file:
+        for _ in range(count):
+            messages = []
+            for _ in range(rng.randint(1, 2)):
+                reasoning = {"reasoning_content": text()} if rng.random() < 0.5 else {}
+                messages += [{"role": "user", "content": text()}, {"role": "assistant", "content": text(), **reasoning}]
+            print(json.dumps({"messages": messages}), file=file)
+
+
+def plain(path: Path, renderer: Renderer) -> int:
+    with path.open() as file:
+        chats = (json.loads(line)["messages"] for line in file)
+        return sum(len(renderer.tokenizer.apply_chat_template(chat, return_dict=False)) for chat in chats)
+
+
+def ours(path: Path, renderer: Renderer, data: DataConfig) -> int:
+    return load_chats(str(path), renderer, data).cache.report.tokens
+
+
+def timed(work: Callable[[], int]) -> tuple[int, float]:
+    def cpu_seconds() -> float:
+        usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+        return sum(usage.ru_utime + usage.ru_stime for usage in usages)
+
+    start = cpu_seconds()
+    return work(), cpu_seconds() - start
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", type=Path, help="a folder with a tokenizer")
+    parser.add_argument("--template", help="a Jinja file to use in place of the model's")
+    parser.add_argument("--chats", type=int, nargs="+", default=[50_000, 500_000])
+    parser.add_argument("--words", type=int, default=8, help="words in a message, on average")
+    parser.add_argument("--reasoning", choices=("template", "split"), default="template")
+    parser.add_argument("--workers", type=int, default=2)
+    args = parser.parse_args()
+
+    data = DataConfig(chat_template=args.template, reasoning=args.reasoning, workers=args.workers, max_length=2**20)
+    renderer = Renderer.load(args.model, data)
+    print("| Chats | Tokens | Plain, CPU s | Ours, CPU s | Ratio | Peak memory, MiB |\n|---|---|---|---|---|---|")
+    for count in args.chats:
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "chats.jsonl")
+            write_chats(path, count, args.words)
+            tokens, seconds = timed(partial(ours, path, renderer, replace(data, cache_dir=folder)))
+            plain_tokens, plain_seconds = timed(partial(plain, path, renderer))
+        if args.reasoning == "template" and tokens != plain_tokens:
+            raise SystemExit(f"We made {tokens} tokens, but apply_chat_template made {plain_tokens}.")
+        peak = max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+        cells = f"{count:,} | {tokens:,} | {plain_seconds:.1f} | {seconds:.1f} | {seconds / plain_seconds:.2f}"
+        print(f"| {cells} | {peak // 1024:,} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
