@@ -1,5 +1,6 @@
 """YAML files and `key=value` overrides to a checked Recipe, and back."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, fields, is_dataclass
 from pathlib import Path
@@ -17,6 +18,11 @@ TRUNCATED_SAMPLING = (
     "Truncated sampling draws from another distribution than the one the trainer scores, which biases the "
     "gradient, so training does not offer it. Use validation.top_p and validation.top_k for held-out prompts."
 )
+PASTED = {
+    r" *\t\s*\S": "is indented with a tab. Use spaces.",
+    r"[^#]*\xa0": "has a no-break space. Type a plain one.",
+    r"```": "is a Markdown code fence. Remove it.",
+}
 
 
 def load_recipe(path: str | Path | None = None, overrides: Sequence[str] = ()) -> Recipe:
@@ -47,10 +53,22 @@ def _read_file(path: Path) -> dict[Any, Any]:
     except OSError as error:
         raise UserError(f"Cannot read the recipe {path}: {error.strerror or 'it is not a mapping of keys'}.") from None
     except (yaml.YAMLError, OmegaConfBaseException) as error:
-        raise UserError(f"{path} is not valid YAML (in UTF-8 or UTF-16): {' '.join(str(error).split())}") from None
+        cause = " ".join(str(error).split())
+        raise UserError(f"{path} is not valid YAML (in UTF-8 or UTF-16): {cause}{_pasted_text(path)}") from None
     if not isinstance(values, DictConfig):
         raise UserError(f"{path} must be a mapping with sections such as `model` and `data`, not a list.")
     return cast(dict[Any, Any], OmegaConf.to_container(values))
+
+
+def _pasted_text(path: Path) -> str:
+    """A sentence on the first character that may have come with pasting. The YAML reader does not name these."""
+    raw = path.read_bytes()
+    lines = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace").splitlines()
+    for number, line in enumerate(lines, 1):
+        for pattern, advice in PASTED.items():
+            if re.match(pattern, line):
+                return f". Line {number} {advice}"
+    return ""
 
 
 def _read_override(override: str) -> dict[Any, Any]:
@@ -75,8 +93,11 @@ def _known_keys(values: dict[Any, Any], section: Any, origin: str, prefix: str =
         full = f"{prefix}{name}"
         if full in ("rollout.top_p", "rollout.top_k"):
             raise UserError(f"{origin}: {full} is not a key. {TRUNCATED_SAMPLING}")
-        if name not in {spec.name for spec in fields(section)}:
+        types = {spec.name: spec.type for spec in fields(section)}
+        if name not in types:
             raise UserError(f"{origin}: unknown key {full}. {_nearest(full, value)}")
+        if value is None and types[name] in (str, int, float, bool):
+            raise UserError(f"{origin}: {full} has no value. Give it one, or remove the key.")
         if not is_dataclass(getattr(section, name)):
             kept[name] = value
         elif isinstance(value, dict):
@@ -89,6 +110,8 @@ def _known_keys(values: dict[Any, Any], section: Any, origin: str, prefix: str =
 
 def _nearest(name: str, value: Any) -> str:
     keys = [known for known, _, _ in walk(Recipe())]
+    if "\xa0" in name:
+        return "It has a no-break space. Type a plain one."
     if "." in name and name in keys:
         return f"In a file, write {name.partition('.')[2]} inside the section {name.partition('.')[0]}."
     if "." not in name and isinstance(value, dict):

@@ -1,0 +1,93 @@
+import pytest
+
+from mcore_rl.errors import UserError
+from mcore_rl.recipe import Recipe, dump_recipe, load_recipe, require
+
+TEXT = """\
+# Fine-tuning
+model:
+  path: models/café
+data:
+  train: [a.jsonl, b.jsonl]
+  shuffle: false
+train: {lr: 3e-4, steps: 10}
+rollout:
+"""
+FORMS = {
+    "plain": TEXT.encode(),
+    "BOM": TEXT.encode("utf-8-sig"),
+    "UTF-16": TEXT.encode("utf-16"),
+    "CRLF": TEXT.replace("\n", "\r\n").encode(),
+    "blank lines and spaces": TEXT.replace("\n", "  \n\n").encode(),
+    "document marker": f"---\n{TEXT}".encode(),
+    "capital boolean": TEXT.replace("false", "FALSE").encode(),
+    "numbers as text": TEXT.replace("10", '"10"').encode(),
+}
+
+
+@pytest.fixture
+def load(tmp_path):
+    def run(saved, *overrides):
+        (tmp_path / "recipe.yaml").write_bytes(saved if isinstance(saved, bytes) else saved.encode())
+        return load_recipe(tmp_path / "recipe.yaml", overrides)
+
+    return run
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_how_a_recipe_is_saved_changes_nothing(load, form):
+    expected = Recipe()
+    expected.model.path = "models/café"
+    expected.data.train, expected.data.shuffle = ["a.jsonl", "b.jsonl"], False
+    expected.train.lr, expected.train.steps = 0.0003, 10
+    assert load(FORMS[form]) == expected
+
+
+def test_later_overrides_win_and_text_stays_text(load):
+    recipe = load(TEXT, "train.lr=1", "train.lr=0.5", "train.steps=null", "output=010 #2", "data.columns.answer=a")
+    assert (recipe.train.lr, recipe.train.steps, recipe.output) == (0.5, None, "010 #2")
+    assert recipe.data.columns == {"answer": "a"}
+
+
+def test_a_dumped_recipe_loads_again(load):
+    recipe = load(TEXT, "output=010")
+    assert load(dump_recipe(recipe)) == recipe
+
+
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [
+        ("train:\n  batchsize: 4", "unknown key train.batchsize. Did you mean train.batch_size"),
+        ("data:\n  lr: 4", "Did you mean train.lr"),
+        ("trian:\n  lr: 4", r"Did you mean train\?"),
+        ("train.lr: 4", "write lr inside the section train"),
+        ("model: qwen", "is a section.*model.path"),
+        ("- a", "must be a mapping"),
+        ("output: a\noutput: b", "duplicate key output"),
+        ("train:\n  steps: many", "train.steps"),
+        ("train:\n  steps: 0", "train.steps is 0, but must be at least 1"),
+        ("train:\n  lr: .nan", "a finite number"),
+        ("train:\n  betas: [0.9]", "two numbers"),
+        ("data:\n  overlong: DROP", "one of error, drop"),
+        ("data:\n  overlong:", "data.overlong has no value"),
+        ("rollout:\n  top_p: 0.9", "validation.top_p"),
+        ("data:\n\tshuffle: false", "Line 2 is indented with a tab"),
+        ("data:\n\tshuffle: false".encode("utf-16"), "Line 2 is indented with a tab"),
+        ("output:\xa0a\ndata:\n  shuffle: false", "Line 1 has a no-break space"),
+        ("data:\n\xa0\xa0shuffle: false", "no-break space"),
+        (f"```yaml\n{TEXT}```", "Line 1 is a Markdown code fence"),
+        (TEXT.encode("cp1252"), "UTF-8"),
+    ],
+)
+def test_a_bad_recipe_is_refused_with_its_cause(load, saved, message):
+    with pytest.raises(UserError, match=message):
+        load(saved)
+
+
+def test_a_missing_file_a_bad_override_and_a_missing_key_are_named(tmp_path):
+    with pytest.raises(UserError, match=r"Cannot read the recipe .*absent.yaml"):
+        load_recipe(tmp_path / "absent.yaml")
+    with pytest.raises(UserError, match="Write key=value"):
+        load_recipe(None, ["train.lr"])
+    with pytest.raises(UserError, match=r"data.train is not set"):
+        require(load_recipe(None, ["model.path=m"]), "model.path", "data.train")
