@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import groupby, islice
+from pathlib import Path
 
 import numpy as np
 
@@ -35,7 +36,7 @@ def run(recipe: Recipe, show: int, dump: str | None, prompts: bool | None = None
     sources = find_sources(data.train)  # before the tokenizer, which takes seconds to load
     if dump is not None:
         _check_dump(dump, sources + (find_sources(data.val) if data.val else []))
-    renderer = Renderer.load(config_folder(recipe.model.path), data, recipe.model.trust_remote_code)
+    renderer = Renderer.load(_tokenizer_folder(recipe.model.path), data, recipe.model.trust_remote_code)
     if prompts is None:
         prompts = _is_for_rl(recipe, sources[0])
     load = load_prompts if prompts else load_chats
@@ -52,6 +53,12 @@ def run(recipe: Recipe, show: int, dump: str | None, prompts: bool | None = None
     _show(train, renderer, show)
     if dump is not None:
         _dump(train, dump)
+
+
+def _tokenizer_folder(path: str) -> Path:
+    """Unlike training, this command does without a config.json."""
+    folder = Path(path).expanduser()
+    return folder if (folder / "tokenizer_config.json").is_file() else config_folder(path)
 
 
 def _is_for_rl(recipe: Recipe, source: Source) -> bool:

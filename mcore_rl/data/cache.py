@@ -25,8 +25,8 @@ from tqdm import tqdm
 
 from mcore_rl.data.chunks import encode_rows
 from mcore_rl.data.encode import CUTS, Encoder
+from mcore_rl.data.parsing import RawRow
 from mcore_rl.data.problems import plural
-from mcore_rl.data.readers import RawRow
 from mcore_rl.data.report import Report, Tally
 from mcore_rl.data.sources import Source
 from mcore_rl.errors import UserError

@@ -15,7 +15,7 @@ from itertools import chain, islice
 import numpy as np
 
 from mcore_rl.data.encode import Encoder
-from mcore_rl.data.readers import RawRow
+from mcore_rl.data.parsing import RawRow
 from mcore_rl.data.report import Report
 from mcore_rl.errors import RunError
 

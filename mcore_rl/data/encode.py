@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from mcore_rl.data.chat import Columns, read_chat, read_prompt
-from mcore_rl.data.parsing import parse_row
+from mcore_rl.data.parsing import RawRow, parse_row
 from mcore_rl.data.problems import OVERLONG, BadRow
-from mcore_rl.data.readers import RawRow, without_nulls
 from mcore_rl.data.renderer import Renderer
 from mcore_rl.data.report import MAX_COLUMNS, Report, Tally
 from mcore_rl.data.sample import Sample
@@ -85,7 +84,7 @@ class Encoder:
         row = EncodedRow(
             [],
             record=json.dumps({"origin": origin, **vars(chat), **for_reward}).encode(),
-            meaning=json.dumps(without_nulls(for_reward), sort_keys=True).encode(),
+            meaning=json.dumps(_without_nulls(for_reward), sort_keys=True).encode(),
         )
         rendering = Rendering(self.renderer.render(chat.messages, chat.tools, chat.enable_thinking, prompt=True))
         note_losses(chat, rendering, row.notes)
@@ -110,3 +109,10 @@ class Encoder:
         mask[0] = False  # nothing is left to predict it from
         row.cut_tokens += len(sample) - limit
         return Sample(sample.tokens[kept], mask)
+
+
+def _without_nulls(value: object) -> object:
+    """JSON keeps a key whose value is null, but the same row from parquet does not have it."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value

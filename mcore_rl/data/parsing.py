@@ -2,7 +2,7 @@
 
 import json
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from mcore_rl.data.problems import BadRow, quote
 
@@ -13,6 +13,13 @@ TOO_DEEP = f"it nests more than {MAX_DEPTH} levels deep, the limit for a row. Fl
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+
+
+class RawRow(NamedTuple):
+    """A row before it is parsed, which is left to the processes that tokenise."""
+
+    origin: str
+    text: str
 
 
 def parse_row(text: str) -> dict[str, Any]:

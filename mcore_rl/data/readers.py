@@ -4,19 +4,17 @@ import gzip
 import io
 import json
 import re
-import shutil
-import tempfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
-from mcore_rl.data.parsing import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE
+from mcore_rl.data.parsing import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, RawRow
 from mcore_rl.data.problems import printable
+from mcore_rl.data.tables import BATCH_ROWS, parquet_rows
 from mcore_rl.errors import UserError
 
-BATCH_ROWS = 256
 BLOCK_CHARS = 2**16
 
 OTHER_FORMATS = {".csv", ".tsv", ".xlsx", ".xls", ".arrow", ".zip", ".zst", ".bz2", ".xz", ".tar", ".pkl"}
@@ -24,13 +22,6 @@ OTHER_FORMATS = {".csv", ".tsv", ".xlsx", ".xls", ".arrow", ".zip", ".zst", ".bz
 _ARRAY = re.compile(r"\[(?!.*\][ \t]*\n\s*[\[{])")  # unless it ends with its line, and another value follows
 _INDENTED_OBJECT = re.compile(r"\{[ \t]*\n|\{.*[\[{,][ \t]*\n[ \t]+\S")
 _SPACE = re.compile(r"[\s\ufeff]*")
-
-
-class RawRow(NamedTuple):
-    """A row before it is parsed, which is left to the processes that tokenise."""
-
-    origin: str
-    text: str
 
 
 def read_file(path: Path, progress: Callable[[float], object]) -> Iterator[RawRow]:
@@ -46,7 +37,7 @@ def read_file(path: Path, progress: Callable[[float], object]) -> Iterator[RawRo
                 stream = stack.enter_context(gzip.open(stream))
             head = stream.peek(4)[:4]
             if head == b"PAR1":
-                rows = _parquet_rows(stream, name)
+                rows = parquet_rows(stream, name)
             else:
                 # Bytes that are not UTF-8 pass as surrogates, so that parse_row can name their line.
                 text = io.TextIOWrapper(stream, json.detect_encoding(head), errors="surrogateescape")
@@ -57,39 +48,6 @@ def read_file(path: Path, progress: Callable[[float], object]) -> Iterator[RawRo
                 yield row
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise UserError(f"Cannot read {name}: {printable(str(error))}. Is it damaged or cut short?") from None
-
-
-def arrow_rows(batches: Iterable[Any], name: str) -> Iterator[RawRow]:
-    rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
-    for number, row in enumerate(rows, 1):
-        yield RawRow(f"{name}, row {number}", json.dumps(without_nulls(row), ensure_ascii=False, default=_as_text))
-
-
-def without_nulls(value: Any) -> Any:
-    """Parquet gives every object the keys of all the others, as nulls. They must not reach the template."""
-    if isinstance(value, dict):
-        return {str(key): without_nulls(item) for key, item in value.items() if item is not None}
-    return [without_nulls(item) for item in value] if isinstance(value, list) else value
-
-
-def _as_text(value: Any) -> str:
-    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
-
-
-def _parquet_rows(stream: IO[bytes], name: str) -> Iterator[RawRow]:
-    import pyarrow
-    import pyarrow.parquet
-
-    with ExitStack() as stack:
-        if isinstance(stream, gzip.GzipFile):  # parquet seeks, which gzip does by reading from the start again
-            unpacked = stack.enter_context(tempfile.TemporaryFile())
-            shutil.copyfileobj(stream, unpacked)
-            stream = unpacked
-        try:
-            table = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-            yield from arrow_rows(table.iter_batches(BATCH_ROWS, use_threads=False), name)
-        except (pyarrow.ArrowException, KeyError) as error:
-            raise UserError(f"{name} is not a readable parquet file: {printable(str(error))}") from None
 
 
 def _text_rows(stream: IO[str], name: str) -> Iterator[RawRow]:

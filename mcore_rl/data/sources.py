@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mcore_rl.data.parsing import RawRow
 from mcore_rl.data.problems import printable
-from mcore_rl.data.readers import BATCH_ROWS, RawRow, arrow_rows, read_file
+from mcore_rl.data.readers import read_file
+from mcore_rl.data.tables import BATCH_ROWS, arrow_rows
 from mcore_rl.errors import UserError, suggest
 
 HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(:[\w.-]+){0,2}")

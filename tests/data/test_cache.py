@@ -1,6 +1,7 @@
 import multiprocessing
 import os
 import pickle
+import signal
 import tracemalloc
 from pathlib import Path
 
@@ -96,6 +97,21 @@ def test_ranks_that_start_together_build_once(chats, tmp_path, builds):
     for process in ranks:
         process.join()
     assert (len(fingerprints), builds()) == (1, 1)
+
+
+def test_workers_end_with_a_killed_parent(chats, tmp_path, monkeypatch):
+    """They would hold the lock and the memory forever. Each holds one end of a pipe, which closes with the last."""
+    path = write_jsonl(tmp_path / "train.jsonl", ROWS)
+    monkeypatch.setattr(chunks, "CHUNK_ROWS", 4)
+    monkeypatch.setattr(cache, "plural", lambda *_: os.kill(os.getpid(), signal.SIGKILL))  # after the first chunk
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe(duplex=False)
+    parent = context.Process(target=chats, args=(path,), kwargs={"workers": 2})
+    parent.start()
+    theirs.close()
+    assert ours.poll(60)
+    parent.join()
+    assert parent.exitcode == -signal.SIGKILL
 
 
 def test_a_damaged_cache_and_the_remains_of_a_build_are_replaced(chats, path, data):

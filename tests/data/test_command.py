@@ -9,6 +9,7 @@ import pytest
 from mcore_rl.cli.data import run
 from mcore_rl.errors import UserError
 from mcore_rl.recipe import load_recipe
+from mcore_rl.toy.tokenizer import write_tokenizer
 from tests.data.helpers import assistant, chat, template_tokens, user, write_jsonl
 
 # Besides its answer's text, such a chat has 15 tokens, of which the end token is supervised.
@@ -38,6 +39,11 @@ def test_report(command, tmp_path):
     assert histogram == [["17", "to", "32", "2"], ["33", "to", "64", "0"], ["65", "to", "128", "1"]]
     assert f"Packing efficiency: {117 / 160:.1%}" in text
     assert f"Held out: {val}: 2 rows" in text
+
+
+def test_a_tokenizer_alone_is_enough(command, tmp_path):
+    write_tokenizer(tmp_path / "bare")
+    assert "117 tokens" in command(ROWS, f"model.path={tmp_path / 'bare'}")
 
 
 def test_dump(command, renderer, tmp_path):

@@ -64,6 +64,14 @@ def test_a_null_argument_in_json_is_kept(chats, renderer):
     assert "<parameter=x>\nnull\n" in renderer.decode(sample.tokens)
 
 
+def test_parquet_values_of_the_json_type_are_parsed(chats, tmp_path):
+    rows = [chat(user("Q"), assistant("A", tool_calls=[call("f", x=None)]), system="S")]
+    messages = pa.array(map(json.dumps, rows[0]["messages"]), pa.json_())
+    columns = {"messages": pa.ListArray.from_arrays([0, 2], messages), "system": pa.array(['"S"'], pa.json_())}
+    (tmp_path / "a.parquet").write_bytes(parquet(pa.table(columns)))
+    assert content(chats(tmp_path / "a.parquet")) == content(chats(rows))
+
+
 def test_an_array_is_read_rightly_wherever_its_blocks_end(tmp_path, monkeypatch):
     rows = [*ROWS, {"values": [True, None, -1.5e-3, float("-inf"), "\U0001f527\\"]}]
     (tmp_path / "a.json").write_text(json.dumps(rows, indent=1))

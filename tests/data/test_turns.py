@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mcore_rl.data.encode import Encoder
-from mcore_rl.data.readers import RawRow
+from mcore_rl.data.parsing import RawRow
 from mcore_rl.data.report import Report
 from mcore_rl.errors import UserError
 from mcore_rl.recipe import DataConfig

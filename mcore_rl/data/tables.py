@@ -1,0 +1,70 @@
+"""Parquet files and other Arrow tables to rows of JSON text, as they were before they became a table."""
+
+import gzip
+import json
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from typing import IO, Any
+
+from mcore_rl.data.parsing import RawRow
+from mcore_rl.data.problems import printable
+from mcore_rl.errors import UserError
+
+BATCH_ROWS = 256
+
+
+def parquet_rows(stream: IO[bytes], name: str) -> Iterator[RawRow]:
+    import pyarrow
+    import pyarrow.parquet
+
+    with ExitStack() as stack:
+        if isinstance(stream, gzip.GzipFile):  # parquet seeks, which gzip does by reading from the start again
+            unpacked = stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(stream, unpacked)
+            stream = unpacked
+        try:
+            table = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+            yield from arrow_rows(table.iter_batches(BATCH_ROWS, use_threads=False), name)
+        except (pyarrow.ArrowException, KeyError) as error:
+            raise UserError(f"{name} is not a readable parquet file: {printable(str(error))}") from None
+
+
+def arrow_rows(batches: Iterable[Any], name: str) -> Iterator[RawRow]:
+    number = 0
+    for batch in batches:
+        shape = {column.name: _shape(column.type) for column in batch.schema}
+        for row in batch.to_pylist(maps_as_pydicts="strict"):
+            number += 1
+            origin = f"{name}, row {number}"
+            try:
+                text = json.dumps(_restore(row, shape), ensure_ascii=False, default=_as_text)
+            except (ValueError, RecursionError):
+                raise UserError(f"{origin}: a value of the JSON type is broken. Write the table again.") from None
+            yield RawRow(origin, text)
+
+
+def _shape(kind: Any) -> Any:
+    """Where a type holds JSON as text. That is how `datasets` stores objects whose keys differ."""
+    from pyarrow import types
+
+    if types.is_struct(kind):
+        return {field.name: _shape(field.type) for field in kind}
+    if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
+        return _shape(kind.value_type)
+    return "json" if getattr(kind, "extension_name", None) == "arrow.json" else None
+
+
+def _restore(value: Any, shape: Any) -> Any:
+    """A table gives every object the keys of all the others, as nulls. They must not reach the template."""
+    if isinstance(value, dict):
+        shapes = shape or {}
+        return {str(key): _restore(item, shapes.get(key)) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_restore(item, shape) for item in value]
+    return json.loads(value) if shape == "json" and value is not None else value
+
+
+def _as_text(value: Any) -> str:
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
