@@ -1,0 +1,64 @@
+"""Writing a Hugging Face folder, under the names and in the layout of the model's original."""
+
+import math
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import torch
+
+from mcore_rl.bridges.atomic import staged
+from mcore_rl.bridges.families.blocks import EMBEDDING
+from mcore_rl.bridges.locate import write_json
+from mcore_rl.bridges.source import Source
+from mcore_rl.bridges.tensor_files import BUCKET_BYTES, DTYPE_NAMES, Spec, TensorWriter
+
+Part = tuple[str, int, torch.Tensor]
+"""A plain name, a first row, and the tensor's rows from there."""
+
+
+def stored_as(source: Source, dtype: torch.dtype) -> dict[str, Spec]:
+    """The original's tensors with the trained ones in `dtype`, except those that it singles out for fp32."""
+    mixed = source.dtype(EMBEDDING) != torch.float32
+    precise = {name for rule in source.rules if rule.precise for name in rule.shapes}
+    stored = dict(source.naming.stored)
+    for name, places in source.naming.places.items():
+        if not (source.dtype(name) == torch.float32 and (mixed or name in precise)):
+            stored |= {place.stored: stored[place.stored]._replace(dtype=DTYPE_NAMES[dtype]) for place in places}
+    return stored
+
+
+def write_hugging_face(
+    source: Source, folder: Path, parts: Iterable[Part] | None = None, dtype: torch.dtype | None = None
+) -> None:
+    """Write `source`, or its trained tensors replaced by `parts`. Without `dtype` each tensor keeps the original's."""
+    stored = source.naming.stored if dtype is None else stored_as(source, dtype)
+    with staged(folder) as staging:
+        source.copy_side_files(staging)
+        _declare_dtype(source, staging, dtype or source.dtype(EMBEDDING))
+        writer = TensorWriter.of_model(staging, stored)
+        for name, row, values in _own_parts(source) if parts is None else parts:
+            for place in source.naming.places[name]:
+                writer.write(place.stored, values, place.start + row * math.prod(values.shape[1:]))
+        source.copy_carried(writer)
+        writer.close()
+
+
+def _own_parts(source: Source) -> Iterator[Part]:
+    for name, shape in source.naming.shapes.items():
+        step = max(1, BUCKET_BYTES // (4 * math.prod(shape[1:])))
+        for start in range(0, shape[0], step):
+            yield name, start, source.read(name, start, min(start + step, shape[0]))
+
+
+def _declare_dtype(source: Source, folder: Path, dtype: torch.dtype) -> None:
+    """transformers and vLLM load in the dtype that config.json names, so it has to be the weights'."""
+    declared = str(dtype).removeprefix("torch.")
+
+    def corrected(section: dict) -> dict:
+        return section | {key: declared for key in ("dtype", "torch_dtype") if section.get(key)}
+
+    config = corrected(source.config)
+    if "text_config" in config:
+        config["text_config"] = corrected(config["text_config"])
+    if config != source.config:
+        write_json(folder / "config.json", config)

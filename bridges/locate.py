@@ -1,0 +1,64 @@
+"""From `model.path` to a folder. Nothing here imports torch."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from mcore_rl.bridges.errors import BridgeError
+
+COMPANION = "source"
+"""The subfolder in which our checkpoints keep the config, the tokenizer and the tensors that are not trained."""
+SIDE_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "LICENSE*", "NOTICE*", "*.md")
+
+
+def model_folder(path: str | Path, *, weights: bool = True) -> Path:
+    """The local folder at `path`, or the downloaded copy of the hub model of that name."""
+    folder = Path(path).expanduser()
+    if folder.is_dir():
+        return folder
+    if folder.exists():
+        raise BridgeError(f"{path} is a file. Give the folder that holds config.json.")
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(path)) or folder.parent.is_dir():
+        raise BridgeError(f"The model folder {path} does not exist. Give a folder, or a hub name such as owner/model.")
+
+    from huggingface_hub import snapshot_download
+
+    try:
+        patterns = [*SIDE_FILES, *(["model*.safetensors"] if weights else [])]
+        return Path(snapshot_download(str(path), allow_patterns=patterns))
+    except Exception as error:  # the hub client raises its own, its HTTP library's and the system's errors
+        reason = str(error).strip().partition("\n")[0]
+        raise BridgeError(f"{path} is not a folder, and could not be fetched from the hub: {reason}") from None
+
+
+def config_folder(path: str | Path) -> Path:
+    """The folder with the config and tokenizer of any kind of model. Weights are not downloaded."""
+    folder = model_folder(path, weights=False)
+    for candidate in (folder / COMPANION, folder):
+        if (candidate / "config.json").is_file():
+            return candidate
+    if (folder / "recipe.yaml").is_file():
+        raise BridgeError(f"{folder} is a run folder. Give its hf folder, or one of those under checkpoints.")
+    if (folder / "metadata.json").is_file():
+        raise BridgeError(
+            f"{folder} is a Megatron checkpoint that does not say which model it holds. "
+            "Run `mcore-rl convert` on it with model.path set to the Hugging Face model that it came from."
+        )
+    raise BridgeError(f"{folder} has no config.json. Give a Hugging Face model folder or a checkpoint.")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise BridgeError(f"Cannot read {path}: {error.strerror}.") from None
+    except ValueError as error:
+        raise BridgeError(f"{path} is damaged: it is not valid JSON ({error}).") from None
+    if not isinstance(content, dict):
+        raise BridgeError(f"{path} is damaged: it should hold a JSON object.")
+    return content
+
+
+def write_json(path: Path, content: Any) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")

@@ -1,0 +1,109 @@
+"""Megatron's own distributed checkpoint (`torch_dist`), under the keys of a stock HybridModel."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial, reduce
+from pathlib import Path
+
+import torch
+
+from mcore_rl.bridges.atomic import staged
+from mcore_rl.bridges.dcp import Chunk, ChunkReader, write_chunks
+from mcore_rl.bridges.errors import BridgeError
+from mcore_rl.bridges.locate import COMPANION, write_json
+from mcore_rl.bridges.rules import Rows, Rule, between
+from mcore_rl.bridges.source import Source, read_companion
+from mcore_rl.bridges.tensor_files import BUCKET_BYTES, Spec, TensorReader, TensorWriter
+
+EXACT = "exact.safetensors"
+"""In the companion folder: the norms that Megatron stores less 1, which rounds small weights away."""
+
+
+def stored_keys(rule: Rule) -> Iterator[tuple[str, Rule]]:
+    """Each key that holds a part of the parameter, with a rule for that part."""
+    key = rule.parameter.replace(".experts.", ".experts.experts.") if rule.experts else rule.parameter
+    if not rule.section_names:
+        yield key, rule
+    for name, section in zip(rule.section_names, rule.sections, strict=False):
+        yield f"{key}.{name}", replace(rule, sections=[section])
+
+
+def stored_shape(rule: Rule) -> tuple[int, ...]:
+    return (rule.experts, *rule.shard_shape(1)) if rule.experts else rule.shard_shape(1)
+
+
+def write_megatron(source: Source, folder: Path) -> None:
+    chunks = []
+    for key, rule in (part for whole in source.rules for part in stored_keys(whole)):
+        shape = stored_shape(rule)
+        dtypes = [source.dtype(name) for name in rule.unstacked()[0].shapes]
+        dtype = torch.float32 if rule.zero_centred_in_megatron else reduce(torch.promote_types, dtypes)
+        step = max(1, BUCKET_BYTES // (dtype.itemsize * math.prod(shape[1:])))
+        for start in range(0, shape[0], step):
+            stop = min(start + step, shape[0])
+            chunks.append(Chunk(key, shape, start, stop - start, dtype, partial(_make, source, rule, start, stop)))
+
+    shifted = {name: shape for rule in source.rules if rule.zero_centred_in_megatron for name, shape in rule.shapes.items()}
+    with staged(folder) as staging:
+        write_chunks(staging, chunks, {"common_state/shard_0_1": [{}]})
+        write_json(staging / "metadata.json", {"sharded_backend": "torch_dist", "sharded_backend_version": 1})
+        source.write_companion(staging)
+        exact = TensorWriter({staging / COMPANION / EXACT: {name: Spec("F32", shape) for name, shape in shifted.items()}})
+        for name, shape in shifted.items():
+            exact.write(name, source.read(name, 0, shape[0]))
+        exact.close()
+
+
+def _make(source: Source, rule: Rule, start: int, stop: int) -> torch.Tensor:
+    if rule.experts:
+        return torch.stack([rule.for_expert(expert).shard(source.read, 0, 1) for expert in range(start, stop)])
+    values = replace(rule, sections=[list(between(_pieces(rule), start, stop))]).shard(source.read, 0, 1)
+    return values.float() - 1 if rule.zero_centred_in_megatron else values
+
+
+def _pieces(rule: Rule) -> list[Rows]:
+    return [rows for section in rule.sections for rows in section]
+
+
+class MegatronSource(Source):
+    """A checkpoint that `write_megatron` wrote or, given the `original` that it came from, one of Megatron's."""
+
+    def __init__(self, folder: Path, original: Source | None = None) -> None:
+        if original is None:
+            super().__init__(*read_companion(folder))
+        else:
+            super().__init__(original.folder, original.naming.stored, original.carried)
+        self._chunks = ChunkReader(folder)
+        self._exact = TensorReader((folder / COMPANION).glob(EXACT))
+        self._pieces: dict[str, list[tuple[Rows, str, list[slice], int]]] = defaultdict(list)
+        self._shifted = {name for rule in self.rules if rule.zero_centred_in_megatron for name in rule.shapes}
+        for key, rule in (part for whole in self.rules for part in stored_keys(whole)):
+            self._check(key, rule)
+            for expert, one in enumerate(rule.unstacked()):
+                offset = 0
+                for rows in _pieces(one):
+                    self._pieces[rows.name].append((rows, key, [slice(expert, expert + 1)] * bool(rule.experts), offset))
+                    offset += rows.size
+
+    def read(self, name: str, start: int, stop: int) -> torch.Tensor:
+        parts = []
+        for rows, key, expert, offset in sorted(self._pieces[name], key=lambda piece: piece[0].start):
+            first, last = max(start, rows.start), min(stop, rows.stop)
+            if first < last:
+                shift = offset - rows.start
+                parts.append(self._chunks.read(key, [*expert, slice(first + shift, last + shift)]))
+        values = torch.cat([part.view(-1, *self.naming.shapes[name][1:]) for part in parts])
+        if name not in self._shifted:
+            return values
+        exact = self._exact.read(name, start, stop - start) if name in self._exact.specs else None
+        return exact if exact is not None and torch.equal(exact - 1, values) else values.float() + 1
+
+    def _check(self, key: str, rule: Rule) -> None:
+        if key not in self._chunks.tensors:
+            raise BridgeError(f"{self._chunks.folder} lacks {key}. It must hold a HybridModel of this architecture.")
+        actual, expected = tuple(self._chunks.tensors[key].size), stored_shape(rule)
+        vocabulary = key.startswith(("embedding.", "output_layer."))  # Megatron pads it
+        if actual != expected and not (vocabulary and actual[0] > expected[0] and actual[1:] == expected[1:]):
+            raise BridgeError(f"{self._chunks.folder}: {key} has shape {list(actual)}, not {list(expected)}.")

@@ -1,0 +1,112 @@
+"""A model on disk, whatever its format: the config, the tokenizer's files and the tensors."""
+
+import hashlib
+import json
+import math
+import shutil
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mcore_rl.bridges.errors import BridgeError
+from mcore_rl.bridges.families import family_of, read_architecture
+from mcore_rl.bridges.families.blocks import EMBEDDING
+from mcore_rl.bridges.locate import COMPANION, SIDE_FILES, read_json, write_json
+from mcore_rl.bridges.naming import match_names
+from mcore_rl.bridges.tensor_files import DTYPES, INDEX, Spec, TensorReader, TensorWriter
+
+LISTING, CARRIED = "tensors.json", "carried.safetensors"
+
+
+class Source(ABC):
+    """`stored` lists the tensors as the Hugging Face original has them; `carried` reads those that are not trained."""
+
+    def __init__(self, folder: Path, stored: dict[str, Spec], carried: TensorReader) -> None:
+        self.folder = folder
+        self.config = read_json(folder / "config.json")
+        self.model = read_architecture(self.config)
+        self.rules = family_of(self.model.model_type).rules(self.model)
+        self.naming = match_names(self.model, stored, str(folder))
+        self.carried = carried
+        self.chat_template: str | None = None
+        """If set, it replaces the model's own template in whatever is written."""
+
+    @abstractmethod
+    def read(self, name: str, start: int, stop: int) -> torch.Tensor:
+        """Rows of a trained tensor, by its plain name."""
+
+    def verify(self, rank: int = 0, ranks: int = 1) -> None:  # noqa: B027
+        """Check one rank's share of the files against their checksums, if the format has any."""
+
+    def dtype(self, name: str) -> torch.dtype:
+        """The dtype in which the original stores a trained tensor."""
+        return DTYPES[self.naming.stored[self.naming.places[name][0].stored].dtype]
+
+    def fingerprint(self) -> str:
+        """Tells models apart, wherever they lie, from the architecture and one row of each tensor outside experts."""
+        digest = hashlib.sha256(repr(self.model).encode())
+        for rule in self.rules:
+            for name in rule.shapes if not rule.experts else ():
+                digest.update(self.read(name, 0, 1).float().numpy().tobytes())
+        return digest.hexdigest()
+
+    def copy_side_files(self, folder: Path) -> None:
+        """Everything but the weights: config, tokenizer, templates, processors and licence."""
+        for pattern in SIDE_FILES:
+            for path in self.folder.glob(pattern):
+                if path.is_file() and path.name not in (INDEX, LISTING) and not path.name.endswith(".index.json"):
+                    shutil.copyfile(path, folder / path.name)
+        if (templates := self.folder / "additional_chat_templates").is_dir():
+            shutil.copytree(templates, folder / templates.name)
+        if self.chat_template is not None:
+            (folder / "chat_template.jinja").write_text(self.chat_template, encoding="utf-8")
+            for name in ("tokenizer_config.json", "chat_template.json"):
+                if (folder / name).exists() and "chat_template" in (settings := read_json(folder / name)):
+                    write_json(folder / name, settings | {"chat_template": self.chat_template})
+
+    def copy_carried(self, writer: TensorWriter) -> None:
+        for name in self.naming.carried:
+            writer.write(name, self.carried.read(name))
+
+    def write_companion(self, checkpoint: Path, stored: dict[str, Spec] | None = None) -> None:
+        """Save beside a checkpoint all that it takes to turn its trained tensors back into the original's layout."""
+        folder = checkpoint / COMPANION
+        folder.mkdir()
+        self.copy_side_files(folder)
+        (folder / LISTING).write_text(json.dumps(stored or self.naming.stored))
+        writer = TensorWriter({folder / CARRIED: {name: self.naming.stored[name] for name in self.naming.carried}})
+        self.copy_carried(writer)
+        writer.close()
+
+
+def read_companion(checkpoint: Path) -> tuple[Path, dict[str, Spec], TensorReader]:
+    """The arguments of `Source`, from what `write_companion` saved."""
+    folder = checkpoint / COMPANION
+    listing: dict[str, Any] = read_json(folder / LISTING)
+    stored = {name: Spec(dtype, tuple(shape)) for name, (dtype, shape) in listing.items()}
+    return folder, stored, TensorReader([folder / CARRIED])
+
+
+def read_rows(reader: TensorReader, name: str, offset: int, shape: tuple[int, ...], start: int, stop: int) -> torch.Tensor:
+    """Rows of a tensor of `shape` that begins at element `offset` of a stored one."""
+    width = math.prod(shape[1:])
+    return reader.read(name, offset + start * width, (stop - start) * width).view(stop - start, *shape[1:])
+
+
+class HuggingFaceSource(Source):
+    def __init__(self, folder: Path) -> None:
+        read_architecture(read_json(folder / "config.json"))  # an unsupported model is the first thing to say
+        self._reader = TensorReader.of_model(folder)
+        super().__init__(folder, self._reader.specs, self._reader)
+        shape = self.naming.shapes[EMBEDDING]
+        first, *copies = (read_rows(self._reader, *at, shape, 0, min(shape[0], 64)) for at in self.naming.places[EMBEDDING])
+        if any(not torch.equal(first.float(), copy.float()) for copy in copies):
+            raise BridgeError(
+                f"{folder}: config.json ties the head to the embedding, but lm_head.weight differs from it. "
+                "Set tie_word_embeddings to false to keep both."
+            )
+
+    def read(self, name: str, start: int, stop: int) -> torch.Tensor:
+        return read_rows(self._reader, *self.naming.places[name][0], self.naming.shapes[name], start, stop)

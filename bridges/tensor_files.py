@@ -1,0 +1,135 @@
+"""Safetensors files, read and written a few rows at a time.
+
+The safetensors library writes only whole files from memory, and reads through a mapping whose pages stay
+resident. So it validates each file here, and plain reads and writes at known offsets move the bytes.
+"""
+
+import json
+import math
+import os
+import struct
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from mcore_rl.bridges.errors import BridgeError
+from mcore_rl.bridges.locate import read_json, write_json
+
+DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float64, "I64": torch.int64}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+BUCKET_BYTES = 256 << 20
+"""The most that is moved through host memory at once."""
+SHARD_BYTES = 4 << 30
+INDEX = "model.safetensors.index.json"
+
+
+class Spec(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+
+
+class TensorReader:
+    def __init__(self, files: Iterable[Path]) -> None:
+        self.specs: dict[str, Spec] = {}
+        self._where: dict[str, tuple[Path, int]] = {}
+        for path in files:
+            self._add(path)
+
+    @classmethod
+    def of_model(cls, folder: Path) -> "TensorReader":
+        """The weights of a Hugging Face folder, chosen as transformers chooses them."""
+        if (folder / "model.safetensors").exists():
+            return cls([folder / "model.safetensors"])
+        if (folder / INDEX).exists():
+            return cls(folder / name for name in sorted(set(read_json(folder / INDEX).get("weight_map", {}).values())))
+        pickled = " Pickled .bin weights are not read: save them as safetensors." if any(folder.glob("*.bin")) else ""
+        raise BridgeError(f"{folder} has no weights: neither model.safetensors nor {INDEX} is there.{pickled}")
+
+    def read(self, name: str, start: int = 0, count: int | None = None) -> torch.Tensor:
+        """`count` elements of the flattened tensor from `start`; by default, all."""
+        spec, (path, offset) = self.specs[name], self._where[name]
+        values = torch.empty(math.prod(spec.shape) if count is None else count, dtype=DTYPES[spec.dtype])
+        with path.open("rb") as file:
+            file.seek(offset + start * values.itemsize)
+            if file.readinto(values.view(torch.uint8).numpy().data) != values.nbytes:
+                raise BridgeError(f"{path} is damaged: it ends inside {name}.")
+        return values
+
+    def _add(self, path: Path) -> None:
+        if not path.is_file():
+            raise BridgeError(f"The weights file {path} is missing. Download or copy the model again.")
+        try:
+            with safe_open(path, "np"), path.open("rb") as file:
+                (length,) = struct.unpack("<Q", file.read(8))
+                header = json.loads(file.read(length))
+        except (SafetensorError, OSError) as error:
+            raise BridgeError(f"{path} is damaged ({error}). Download or copy it again.") from None
+        header.pop("__metadata__", None)
+        for name, entry in header.items():
+            if name in self.specs:
+                raise BridgeError(f"{name} is in both {self._where[name][0]} and {path}. Remove the stale file.")
+            if entry["dtype"] not in DTYPES:
+                raise BridgeError(f"{name} in {path} is quantised ({entry['dtype']}). Start from bfloat16 weights.")
+            self.specs[name] = Spec(entry["dtype"], tuple(entry["shape"]))
+            self._where[name] = (path, 8 + length + entry["data_offsets"][0])
+
+
+class TensorWriter:
+    """Files whose tensors are declared first, then filled in any order and in parts."""
+
+    def __init__(self, files: Mapping[Path, Mapping[str, Spec]]) -> None:
+        self._specs = {name: spec for specs in files.values() for name, spec in specs.items()}
+        self._unwritten = {name: spec.nbytes for name, spec in self._specs.items()}
+        self._where: dict[str, tuple[Path, int]] = {}
+        for path, specs in files.items():
+            self._create(path, specs)
+
+    @classmethod
+    def of_model(cls, folder: Path, specs: Mapping[str, Spec]) -> "TensorWriter":
+        """Shards and an index, named as transformers names them."""
+        shards: list[dict[str, Spec]] = [{}]
+        used = 0
+        for name, spec in specs.items():
+            if used and used + spec.nbytes > SHARD_BYTES:
+                shards.append({})
+                used = 0
+            shards[-1][name] = spec
+            used += spec.nbytes
+        if len(shards) == 1:
+            return cls({folder / "model.safetensors": shards[0]})
+        files = {f"model-{n:05}-of-{len(shards):05}.safetensors": shard for n, shard in enumerate(shards, 1)}
+        weight_map = {name: file for file, shard in files.items() for name in shard}
+        total = sum(spec.nbytes for spec in specs.values())
+        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
+        return cls({folder / file: shard for file, shard in files.items()})
+
+    def write(self, name: str, values: torch.Tensor, start: int = 0) -> None:
+        """Store `values`, from any device and in the declared dtype, at element `start` of the flattened tensor."""
+        dtype, (path, offset) = DTYPES[self._specs[name].dtype], self._where[name]
+        with path.open("r+b") as file:
+            file.seek(offset + start * dtype.itemsize)
+            for part in values.detach().reshape(-1).split(BUCKET_BYTES // 4):
+                file.write(part.to(dtype).cpu().contiguous().view(torch.uint8).numpy().data)
+        self._unwritten[name] -= values.numel() * dtype.itemsize
+
+    def close(self) -> None:
+        if wrong := [name for name, left in self._unwritten.items() if left]:
+            raise BridgeError(f"{len(wrong)} tensors were not written exactly once, such as {wrong[0]}.")
+
+    def _create(self, path: Path, specs: Mapping[str, Spec]) -> None:
+        entries, end = {}, 0
+        for name, spec in sorted(specs.items(), key=lambda item: -DTYPES[item[1].dtype].itemsize):  # keeps alignment
+            entries[name] = {"dtype": spec.dtype, "shape": spec.shape, "data_offsets": (end, end + spec.nbytes)}
+            end += spec.nbytes
+        header = json.dumps({"__metadata__": {"format": "pt"}, **entries}, separators=(",", ":")).encode()
+        header += b" " * (-len(header) % 8)
+        path.write_bytes(struct.pack("<Q", len(header)) + header)
+        os.truncate(path, 8 + len(header) + end)
+        self._where |= {name: (path, 8 + len(header) + entry["data_offsets"][0]) for name, entry in entries.items()}  # type: ignore[operator]
