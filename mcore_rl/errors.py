@@ -1,4 +1,4 @@
-"""The two kinds of error that the command line prints without a traceback."""
+"""The errors that the command line prints without a traceback."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -10,6 +10,10 @@ class UserError(Exception):
 
 class RunError(Exception):
     """A run had to stop after it began. Exit status 1."""
+
+
+class Stopped(RunError):
+    """A run saved a checkpoint and stopped because it was sent SIGTERM. Exit status 143."""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -1,0 +1,1 @@
+"""Fixes to other people's code, one file per defect. Importing one changes nothing: call its `apply`."""

@@ -1,0 +1,89 @@
+"""The command line. Each command is a module with a `run` function, imported only when it is called."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from mcore_rl import __version__
+from mcore_rl.bridges.errors import BridgeError
+from mcore_rl.errors import RunError, Stopped, UserError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(argv)
+    options = vars(arguments)
+    if rest and ("overrides" not in options or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognised arguments: {' '.join(rest)}. A recipe key is set as key=value, with no dashes.")
+    if rest:  # overrides that follow an option
+        options["overrides"] += rest
+    try:
+        return _run(options.pop("command"), options) or 0
+    except (UserError, BridgeError) as error:
+        return _fail(f"Error: {error}", 2)
+    except Stopped as error:
+        return _fail(str(error), 128 + signal.SIGTERM)
+    except RunError as error:
+        return _fail(f"Error: {error}", 1)
+    except KeyboardInterrupt:
+        return _fail("Interrupted.", 128 + signal.SIGINT)
+
+
+def _run(command: str, options: dict) -> int | None:
+    from mcore_rl.logs import start_logging
+    from mcore_rl.recipe import load_recipe
+
+    start_logging(main=os.environ.get("RANK", "0") == "0")
+    if "recipe" in options:
+        options["recipe"] = load_recipe(options["recipe"], options.pop("overrides"))
+    return import_module(f"mcore_rl.cli.{command}").run(**options)
+
+
+def _fail(message: str, status: int) -> int:
+    print(message, file=sys.stderr)
+    return status
+
+
+def _positive(text: str) -> int:
+    if not text.isdigit() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="mcore-rl", description="Post-train Qwen3.5 on Megatron-Core, vLLM and Ray.")
+    parser.add_argument("--version", action="version", version=f"mcore-rl {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, **positionals: str) -> argparse.ArgumentParser:
+        """One with positional arguments also takes recipe overrides."""
+        child = commands.add_parser(name, help=summary, description=summary)
+        for positional, meaning in positionals.items():
+            child.add_argument(positional, metavar=positional.upper(), help=meaning)
+        if positionals:
+            child.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as parallel.tp=2")
+        return child
+
+    recipe = "a YAML file"
+    command("sft", "Fine-tune on chats, alone or under torchrun.", recipe=recipe)
+    command("rl", "Reinforce with GRPO, sampling from vLLM under Ray.", recipe=recipe)
+    command(
+        "convert",
+        "Convert Hugging Face to Megatron, or a Megatron or training checkpoint to Hugging Face.",
+        src="a folder or a hub name",
+        dst="a new folder",
+    )
+    verify = command(
+        "verify", "Compare log-probabilities and gradients with transformers'.", model="a folder or a hub name"
+    )
+    verify.add_argument("--layers", type=_positive, metavar="N", help="use only the first N layers")
+    verify.add_argument("--shrink", action="store_true", help="use a small random model made from the config alone")
+    data = command("data", "Check and describe a recipe's data. Needs only the tokenizer.", recipe=recipe)
+    data.add_argument("--show", type=int, default=0, metavar="N", help="print N samples, supervised tokens coloured")
+    data.add_argument("--dump", metavar="FILE", help="write every sample as a line of JSON")
+    demo = command("demo", "Fine-tune and reinforce a toy model. Needs no GPU and no download.")
+    demo.add_argument("--output", metavar="FOLDER", help="a new folder for the results (default: under runs/)")
+    return parser

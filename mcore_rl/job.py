@@ -1,0 +1,146 @@
+"""What both loops need: everything checked before a worker starts, and the bookkeeping around each step."""
+
+import math
+import signal
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Protocol
+
+from tqdm import tqdm
+
+from mcore_rl.bridges.formats import open_model
+from mcore_rl.bridges.source import Source
+from mcore_rl.data.dataset import Dataset
+from mcore_rl.data.order import RowOrder
+from mcore_rl.data.renderer import Renderer
+from mcore_rl.errors import RunError, Stopped, UserError
+from mcore_rl.logs import log
+from mcore_rl.recipe import Recipe, require
+from mcore_rl.recipe.layout import resolve_layout
+from mcore_rl.run_folder import RunFolder
+from mcore_rl.trainer.schedule import learning_rate
+
+
+class Saves(Protocol):
+    def save(self, folder: Path, progress: dict[str, Any]) -> None: ...
+
+    def export(self, folder: Path) -> None: ...
+
+
+@dataclass
+class Job[D: Dataset]:
+    recipe: Recipe
+    source: Source
+    renderer: Renderer
+    train: D
+    val: D | None
+    folder: RunFolder
+    identity: dict[str, Any]
+    order: RowOrder
+    step: int = 0
+    """The number of the step in progress, or of the last one done."""
+    total_steps: int = 0
+    skipped: int = 0
+    skipped_in_a_row: int = 0
+    main: bool = True
+    """Of several ranks that run the loop, only one writes and prints."""
+    terminated: bool = False
+
+    @property
+    def lr(self) -> float:
+        return learning_rate(self.recipe.train, self.step, self.total_steps)
+
+    @property
+    def checkpoint(self) -> Path | None:
+        return self.folder.checkpoint(self.step) if self.step else None
+
+    def due(self, every: int | None) -> bool:
+        """Whether something done every so many steps, and at the end, is to be done now."""
+        return self.step == self.total_steps or (every is not None and self.step % every == 0)
+
+    def resume(self) -> None:
+        """Continue from the newest checkpoint, if there is one."""
+        train = self.recipe.train
+        if progress := self.folder.progress(self.identity):
+            self.step, self.order.position, self.skipped = progress["step"], progress["rows"], progress["skipped"]
+        self.total_steps = train.steps or self.step + self.order.steps_until(train.epochs, train.batch_size)
+        if self.total_steps < self.step:
+            raise UserError(f"train.steps is {train.steps}, but the run in {self.folder.path} is at step {self.step}.")
+
+    def steps(self) -> Iterator[list[int]]:
+        """The rows of each remaining step. From here on SIGTERM asks for a checkpoint instead of killing."""
+        if self.step:
+            log.info(f"Resuming after step {self.step} of {self.total_steps}.")
+        previous = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "terminated", True))
+        try:
+            with tqdm(total=self.total_steps, initial=self.step, unit="step", disable=not self.main) as self._bar:
+                while self.step < self.total_steps:
+                    self.step += 1
+                    yield self.order.take(self.recipe.train.batch_size)
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+
+    def count_update(self, grad_norm: float) -> None:
+        if math.isfinite(grad_norm):
+            self.skipped_in_a_row = 0
+            return
+        self.skipped += 1
+        self.skipped_in_a_row += 1
+        log.warning(f"Step {self.step} was skipped: its gradient is not finite.")
+
+    def end_step(self, trainer: Saves, metrics: dict[str, float], shown: list[str], stop: bool) -> None:
+        """Record the step, and save and export as the recipe asks. With `stop`, save and raise Stopped."""
+        train = self.recipe.train
+        if self.main:
+            self.folder.record(self.step, metrics | {"train/skipped_steps": self.skipped})
+            self._bar.set_postfix({name: f"{metrics[name]:.4g}" for name in shown}, refresh=False)
+            self._bar.update()
+        if self.skipped_in_a_row >= train.max_skipped_steps:
+            raise RunError(
+                f"The gradient was not finite {self.skipped_in_a_row} times in a row (train.max_skipped_steps), up to "
+                f"step {self.step}. Check the weights for NaN, or lower train.lr and resume."
+            )
+        if train.export_every and self.step % train.export_every == 0:
+            trainer.export(self.folder.path / "exports" / f"step-{self.step}")
+        if stop or self.due(train.save_every):
+            progress = {"step": self.step, "rows": self.order.position, "skipped": self.skipped}
+            trainer.save(self.folder.checkpoint(self.step), progress | {"identity": self.identity})
+            if self.main:
+                self.folder.saved(train.keep_checkpoints)
+        if stop and self.step < self.total_steps:
+            raise Stopped(f"Stopped after step {self.step}, which is saved. Run the same command to resume.")
+
+    def finish(self, trainer: Saves) -> None:
+        trainer.export(self.folder.path / "hf")
+        log.info(f"The trained model is in {self.folder.path / 'hf'}.")
+
+
+def prepare[D: Dataset](recipe: Recipe, command: str, load: Callable[..., D], devices: int | None) -> Job[D]:
+    """Check the model, the layout and every data row. Nothing is written to the output folder."""
+    require(recipe, "model.path", "data.train", "output")
+    source = open_model(recipe.model.path)
+    recipe = replace(recipe, parallel=resolve_layout(recipe.parallel, source.model, devices))
+    if recipe.train.router_aux_loss and not source.model.moe:
+        raise UserError("train.router_aux_loss is set, but the model has no router. Set it to 0.")
+    renderer = Renderer.load(source.folder, recipe.data, recipe.model.trust_remote_code)
+    if renderer.vocab_size > source.model.vocab_size:
+        raise UserError(
+            f"The tokenizer in {source.folder} has {renderer.vocab_size} ids, but the model only "
+            f"{source.model.vocab_size} embeddings. Use the model's own tokenizer, or resize the embeddings first."
+        )
+    if recipe.data.chat_template:
+        source.chat_template = renderer.tokenizer.chat_template
+    train = load(recipe.data.train, renderer, recipe.data)
+    val = load(recipe.data.val, renderer, recipe.data) if recipe.data.val else None
+    identity = {
+        "the command": command,
+        "the model": source.fingerprint(),
+        "model.dtype": recipe.model.dtype,
+        "the training data": train.fingerprint,
+        "data.shuffle": recipe.data.shuffle,
+        "train.seed": recipe.train.seed,
+    }
+    order = RowOrder(len(train), recipe.data.shuffle, recipe.train.seed)
+    folder = RunFolder(Path(recipe.output).expanduser().absolute())
+    return Job(recipe, source, renderer, train, val, folder, identity, order)

@@ -1,0 +1,162 @@
+"""Megatron's HybridModel for an architecture and a layout."""
+
+import re
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state
+from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
+from megatron.core.models.hybrid.hybrid_model import HybridModel
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.ssm.mlp_layer import MLPLayer
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.transformer import ModuleSpec, TransformerConfig
+from megatron.core.transformer.attention import SelfAttentionSubmodules
+from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.mlp import MLPSubmodules
+from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
+from megatron.core.transformer.transformer_layer import (
+    MoETransformerLayer,
+    TransformerLayer,
+    TransformerLayerSubmodules,
+)
+
+from mcore_rl.bridges.architecture import Architecture
+from mcore_rl.model.attention import Attention, CoreAttention
+from mcore_rl.model.gdn import GatedDeltaNet
+from mcore_rl.model.head import Head
+from mcore_rl.model.layers import Mlp, Norm, NormLinear, SharedExpert
+from mcore_rl.model.moe import SoftmaxRouter, StackedExperts
+from mcore_rl.recipe import ParallelConfig
+
+
+def megatron_config(
+    model: Architecture, parallel: ParallelConfig, dtype: torch.dtype, recompute: str = "none"
+) -> TransformerConfig:
+    optional: dict[str, Any] = {}
+    if gdn := model.gdn:
+        optional |= {
+            "linear_conv_kernel_dim": gdn.conv_width,
+            "linear_key_head_dim": gdn.key_dim,
+            "linear_value_head_dim": gdn.value_dim,
+            "linear_num_key_heads": gdn.key_heads,
+            "linear_num_value_heads": gdn.value_heads,
+        }
+    if moe := model.moe:
+        optional |= {
+            "num_moe_experts": moe.experts,
+            "moe_router_topk": moe.top_k,
+            "moe_router_pre_softmax": not moe.renormalise,
+            "moe_router_load_balancing_type": "none",
+            "moe_ffn_hidden_size": model.mlp_width,
+            "moe_shared_expert_intermediate_size": moe.shared_width or None,
+            "moe_shared_expert_gate": bool(moe.shared_width),
+        }
+    if recompute == "full":
+        optional |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    elif recompute == "selective":
+        optional |= {"recompute_granularity": "selective", "recompute_modules": ["moe" if moe else "mlp"]}
+    return TransformerConfig(
+        is_hybrid_model=True,
+        num_layers=2 * len(model.mixers),
+        hidden_size=model.hidden_size,
+        ffn_hidden_size=model.mlp_width,
+        num_attention_heads=model.attention.heads,
+        num_query_groups=model.attention.kv_heads,
+        kv_channels=model.attention.head_dim,
+        attention_output_gate=model.attention.gated,
+        qk_layernorm=model.attention.qk_norm,
+        normalization="RMSNorm",
+        layernorm_epsilon=model.norm_eps,
+        layernorm_zero_centered_gamma=model.zero_centred_norms,
+        gated_linear_unit=True,
+        activation_func=F.silu,
+        add_bias_linear=False,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        transformer_impl="local",
+        perform_initialization=False,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        bf16=dtype == torch.bfloat16,
+        calculate_per_token_loss=True,  # gradients are summed, never averaged: our losses come normalised
+        variable_seq_lengths=True,
+        moe_token_dispatcher_type="alltoall",
+        tensor_model_parallel_size=parallel.tp,
+        sequence_parallel=parallel.sp,
+        pipeline_model_parallel_size=parallel.pp,
+        virtual_pipeline_model_parallel_size=parallel.vpp if parallel.vpp > 1 else None,
+        context_parallel_size=parallel.cp,
+        expert_model_parallel_size=parallel.ep,
+        expert_tensor_parallel_size=parallel.etp,
+        **optional,
+    )
+
+
+def build_chunks(model: Architecture, parallel: ParallelConfig, config: TransformerConfig) -> list[HybridModel]:
+    """This rank's parts of the model, unfilled: one, or one for each interleaved chunk."""
+    layers = (("G" if mixer == "gdn" else "*") + ("E" if model.moe else "-") for mixer in model.mixers)
+    pattern = "|".join("".join(islice(layers, count)) for count in parallel.layers_per_stage or [len(model.mixers)])
+    chunks = []
+    for stage in range(parallel.vpp) if parallel.vpp > 1 else [None]:
+        chunk = HybridModel(
+            config,
+            _stack_spec(model),
+            vocab_size=-(-model.vocab_size // parallel.tp) * parallel.tp,
+            max_sequence_length=model.rope.max_positions,
+            hybrid_layer_pattern=pattern,
+            pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
+            post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage),
+            share_embeddings_and_output_weights=model.tied_head,
+            position_embedding_type="none",  # the pack brings the rotary tables
+            vp_stage=stage,
+            pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
+        )
+        if chunk.post_process:
+            chunk.output_layer = Head(chunk.output_layer, model.vocab_size)
+        chunks.append(chunk.to(torch.cuda.current_device()))
+    return chunks
+
+
+def global_parameters(chunk: HybridModel) -> Iterator[tuple[str, torch.nn.Parameter]]:
+    """The chunk's parameters, named by their layer's number in the whole model."""
+    for name, weight in chunk.named_parameters():
+        if match := re.match(r"decoder\.layers\.(\d+)(.*)", name):
+            name = f"decoder.layers.{chunk.decoder.layers[int(match[1])].layer_number - 1}{match[2]}"
+        yield name, weight
+
+
+def _stack_spec(model: Architecture) -> ModuleSpec:
+    def mixer(spec: ModuleSpec) -> ModuleSpec:
+        parts = TransformerLayerSubmodules(self_attention=spec, self_attn_bda=get_bias_dropout_add)
+        return ModuleSpec(TransformerLayer, submodules=parts)
+
+    def feed_forward(layer: type, **parts: Any) -> ModuleSpec:
+        return ModuleSpec(layer, submodules=TransformerLayerSubmodules(mlp_bda=get_bias_dropout_add, **parts))
+
+    head_norm = Norm if model.attention.qk_norm else None
+    attention = SelfAttentionSubmodules(
+        linear_qkv=NormLinear,
+        core_attention=CoreAttention,
+        linear_proj=RowParallelLinear,
+        q_layernorm=head_norm,
+        k_layernorm=head_norm,
+    )
+    dense = MLPSubmodules(linear_fc1=NormLinear, linear_fc2=RowParallelLinear)
+    shared = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
+    moe = MoESubmodules(
+        experts=StackedExperts, shared_experts=partial(SharedExpert, submodules=shared), router=SoftmaxRouter
+    )
+    parts = HybridStackSubmodules(
+        gdn_layer=mixer(ModuleSpec(GatedDeltaNet)),
+        attention_layer=mixer(ModuleSpec(Attention, {"attn_mask_type": AttnMaskType.causal}, attention)),
+        mlp_layer=feed_forward(MLPLayer, mlp=partial(Mlp.as_mlp_submodule, submodules=dense)),
+        moe_layer=feed_forward(MoETransformerLayer, pre_mlp_layernorm=Norm, mlp=partial(MoELayer, submodules=moe)),
+        final_norm=Norm,
+    )
+    return ModuleSpec(HybridStack, submodules=parts)

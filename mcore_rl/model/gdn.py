@@ -1,0 +1,70 @@
+"""GatedDeltaNet, under the parameter names of Megatron's own."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.tensor_parallel import RowParallelLinear
+from megatron.core.transformer import MegatronModule, TransformerConfig
+
+from mcore_rl.kernels.convolution import conv_silu
+from mcore_rl.kernels.delta_rule import delta_rule
+from mcore_rl.kernels.norm import rms_norm
+from mcore_rl.model.context import share, to_heads, to_tokens
+from mcore_rl.model.layers import NormLinear, parameter
+from mcore_rl.model.pack import Pack
+
+
+class GatedDeltaNet(MegatronModule):
+    def __init__(self, config: TransformerConfig, layer_number: int, pg_collection: Any, **_: Any) -> None:
+        super().__init__(config)
+        self.layer_number, self.cp, tp = layer_number, pg_collection.cp, pg_collection.tp
+        self.key_dim, self.value_dim = config.linear_key_head_dim, config.linear_value_head_dim
+        heads = config.linear_num_value_heads // tp.size()
+        keys, values = config.linear_num_key_heads // tp.size() * self.key_dim, heads * self.value_dim
+        self.sections = [keys, keys, values, values, heads, heads]
+
+        options = {"config": config, "init_method": config.init_method, "bias": False, "tp_group": tp}
+        self.in_proj = NormLinear(config.hidden_size, sum(self.sections) * tp.size(), **options)
+        self.conv1d = _Weight(parameter(config, 2 * keys + values, 1, config.linear_conv_kernel_dim, split_axis=0))
+        self.A_log = parameter(config, heads, split_axis=0)
+        self.dt_bias = parameter(config, heads, split_axis=0)
+        # One weight for all heads, so each TP rank sees only a part of its gradient, with or without SP.
+        self.out_norm = _Weight(parameter(config, self.value_dim, sum_gradients_across_tp_domain=True))
+        self.out_proj = RowParallelLinear(
+            values * tp.size(), config.hidden_size, input_is_parallel=True, skip_bias_add=True, **options
+        )
+
+    def forward(self, hidden_states: torch.Tensor, packed_seq_params: Pack, **_: Any) -> tuple[torch.Tensor, None]:
+        segments = packed_seq_params.segments
+        projected, _bias = self.in_proj(hidden_states)
+        query, key, value, z, beta, alpha = projected.squeeze(1).split(self.sections, dim=-1)
+        query_filter, key_filter, value_filter = self.conv1d().squeeze(1).split(self.sections[:3])
+
+        def convolved(x: torch.Tensor, filters: torch.Tensor, dim: int, unit_length: bool) -> torch.Tensor:
+            heads = to_heads(x.unflatten(-1, (-1, dim)), self.cp)
+            return conv_silu(heads, share(filters, self.cp), segments, unit_length)
+
+        log_decay = -self.A_log.float().exp() * F.softplus(alpha.float() + self.dt_bias.float())
+        mixed = delta_rule(
+            convolved(query, query_filter, self.key_dim, unit_length=True),
+            convolved(key, key_filter, self.key_dim, unit_length=True),
+            convolved(value, value_filter, self.value_dim, unit_length=False),
+            to_heads(log_decay, self.cp),
+            to_heads(beta.float().sigmoid(), self.cp),
+            segments,
+        )
+        mixed = to_tokens(mixed, self.cp)
+        gated = rms_norm(mixed, self.out_norm(), self.config.layernorm_epsilon, gate=z.view_as(mixed))
+        return self.out_proj(gated.flatten(1).unsqueeze(1))
+
+
+class _Weight(torch.nn.Module):
+    """Returns its weight. The call is what makes Megatron's DDP wait until the updated weight has arrived."""
+
+    def __init__(self, weight: torch.nn.Parameter) -> None:
+        super().__init__()
+        self.weight = weight
+
+    def forward(self) -> torch.Tensor:
+        return self.weight

@@ -1,0 +1,103 @@
+"""The output layer. It scores only targets, a chunk at a time, so that the logits never exist at once."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from megatron.core import tensor_parallel
+
+from mcore_rl.kernels import softmax
+from mcore_rl.kernels.products import accumulate_product
+
+CHUNK_LOGITS = 1 << 30
+REFERENCE_CHUNK_LOGITS = 1 << 25
+
+
+class Scores(NamedTuple):
+    logprobs: torch.Tensor
+    entropy: torch.Tensor
+
+
+@dataclass
+class HeadTask:
+    positions: torch.Tensor
+    """Which of this CP rank's tokens predict a target."""
+    targets: torch.Tensor
+    temperature: float
+    gradient: Callable[[slice, Scores], Scores] | None = None
+    """The loss's gradient by the scores of a run of targets. None scores without training."""
+    token_wise: bool = True
+    """If not, `gradient` is called once with all targets, and the logits are computed twice."""
+
+
+class Head(torch.nn.Module):
+    def __init__(self, stock: Any, vocab_size: int) -> None:
+        """Takes the place of Megatron's output layer, and its weight, which is None when tied on one stage."""
+        super().__init__()
+        self.weight, self.tp, self.sequence_parallel = stock.weight, stock.tp_group, stock.sequence_parallel
+        self.first_row = self.tp.rank() * stock.output_size_per_partition
+        self.rows = min(stock.output_size_per_partition, vocab_size - self.first_row)  # the rest is TP's padding
+
+    def forward(self, hidden: torch.Tensor, tied: torch.Tensor | None, task: HeadTask) -> tuple[torch.Tensor, Scores]:
+        """A zero whose backward pass carries the loss's gradient into the model, and the targets' scores."""
+        weight = self.weight if tied is None else tied
+        if self.sequence_parallel:
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, group=self.tp)
+        else:
+            hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, group=self.tp)
+        hidden = hidden.squeeze(1).index_select(0, task.positions)
+        with torch.no_grad():
+            scores, by_hidden = self._run(hidden, weight, task)
+        return _KnownGradient.apply(hidden, weight, by_hidden), scores
+
+    def _run(self, hidden: torch.Tensor, weight: Any, task: HeadTask) -> tuple[Scores, torch.Tensor]:
+        rows, targets = weight[: self.rows], task.targets - self.first_row
+        budget = CHUNK_LOGITS if hidden.is_cuda and hidden.dtype == torch.bfloat16 else REFERENCE_CHUNK_LOGITS
+        size = max(128, budget // len(weight) // 128 * 128)
+        chunks = [slice(start, start + size) for start in range(0, len(hidden), size)]
+        normaliser, logprobs, entropy = torch.empty(3, len(hidden), device=hidden.device)
+        by_hidden = torch.empty_like(hidden)
+
+        def backward(chunk: slice, logits: torch.Tensor, by_logprob: torch.Tensor, by_entropy: torch.Tensor) -> None:
+            terms = torch.stack([normaliser[chunk], entropy[chunk], by_logprob, by_entropy])
+            by_logits = softmax.gradient(logits, targets[chunk], task.temperature, terms)
+            torch.mm(by_logits, rows, out=by_hidden[chunk])
+            accumulate_product(weight.main_grad[: self.rows], by_logits.T, hidden[chunk])
+
+        for chunk in chunks:
+            logits = hidden[chunk] @ rows.T
+            normaliser[chunk], mean, target = self._combine(softmax.statistics(logits, targets[chunk], task.temperature))
+            logprobs[chunk], entropy[chunk] = target - normaliser[chunk], normaliser[chunk] - mean
+            if task.gradient and task.token_wise:
+                backward(chunk, logits, *task.gradient(chunk, Scores(logprobs[chunk], entropy[chunk])))
+            del logits
+        if task.gradient and not task.token_wise:
+            by_logprob, by_entropy = task.gradient(slice(None), Scores(logprobs, entropy))
+            for chunk in chunks:
+                backward(chunk, hidden[chunk] @ rows.T, by_logprob[chunk], by_entropy[chunk])
+        return Scores(logprobs, entropy), by_hidden
+
+    def _combine(self, own: torch.Tensor) -> torch.Tensor:
+        """The whole vocabulary's statistics, from each TP rank's."""
+        if self.tp.size() == 1:
+            return own
+        gathered = [torch.empty_like(own) for _ in range(self.tp.size())]
+        dist.all_gather(gathered, own, group=self.tp)
+        normalisers, means, targets = torch.stack(gathered, dim=1)
+        return torch.stack([normalisers.logsumexp(0), (normalisers.softmax(0) * means).sum(0), targets.sum(0)])
+
+
+class _KnownGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, by_hidden: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(by_hidden)
+        ctx.weight_shape = weight.shape
+        return hidden.new_zeros((), dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, *_: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None]:
+        # The weight's gradient is already in DDP's buffer, but DDP reduces it only after autograd reports one.
+        (by_hidden,) = ctx.saved_tensors
+        return by_hidden, by_hidden.new_zeros(()).expand(ctx.weight_shape), None

@@ -1,0 +1,55 @@
+"""Norms, linear layers that begin with one, and the dense MLP."""
+
+from typing import Any
+
+import torch
+from megatron.core.tensor_parallel import ColumnParallelLinear, set_tensor_model_parallel_attributes
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.mlp import MLP
+from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
+
+from mcore_rl.kernels.norm import rms_norm
+from mcore_rl.kernels.swiglu import swiglu
+
+
+def parameter(config: TransformerConfig, *shape: int, split_axis: int | None = None, **marks: bool) -> torch.nn.Parameter:
+    """An unfilled parameter. `marks` are the attributes by which Megatron decides how to reduce its gradient."""
+    weight = torch.nn.Parameter(torch.empty(shape, dtype=config.params_dtype, device=torch.cuda.current_device()))
+    if split_axis is not None:
+        set_tensor_model_parallel_attributes(weight, True, split_axis, 1)
+    for name, value in marks.items():
+        setattr(weight, name, value)
+    return weight
+
+
+class Norm(torch.nn.Module):
+    returns_residual = False
+
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, **_: Any) -> None:
+        super().__init__()
+        self.eps, self.zero_centred = eps, config.layernorm_zero_centered_gamma
+        self.weight = parameter(config, hidden_size, sequence_parallel=config.sequence_parallel)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return rms_norm(x, self.weight, self.eps, self.zero_centred)
+
+
+class NormLinear(ColumnParallelLinear):
+    def __init__(self, input_size: int, output_size: int, *, config: TransformerConfig, **options: Any) -> None:
+        super().__init__(input_size, output_size, config=config, **options)
+        self.layer_norm_weight = parameter(config, input_size, sequence_parallel=config.sequence_parallel)
+
+    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, None]:
+        config = self.config
+        normed = rms_norm(x, self.layer_norm_weight, config.layernorm_epsilon, config.layernorm_zero_centered_gamma)
+        return super().forward(normed)
+
+
+class Mlp(MLP):
+    def forward(self, hidden_states: torch.Tensor, **_: Any) -> tuple[torch.Tensor, None]:
+        gate_and_up, _bias = self.linear_fc1(hidden_states)
+        return self.linear_fc2(swiglu(gate_and_up))
+
+
+class SharedExpert(SharedExpertMLP, Mlp):
+    """Megatron's gated shared expert, whose call to the MLP below it reaches ours."""

@@ -1,0 +1,71 @@
+"""The router and the experts inside Megatron's MoE layer."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
+from megatron.core.transformer.moe.router import Router
+
+from mcore_rl.kernels.products import grouped_linear
+from mcore_rl.kernels.swiglu import swiglu
+from mcore_rl.model.context import share
+from mcore_rl.model.layers import parameter
+from mcore_rl.model.pack import Balance, Pack
+
+
+class SoftmaxRouter(Router):
+    def forward(self, hidden: torch.Tensor, *_: Any, packed_seq_params: Pack, **__: Any) -> tuple[torch.Tensor, ...]:
+        """Each token's weight for every expert, and whether it goes there: both [T, E]."""
+        probabilities, weights, chosen = self.routing(F.linear(hidden.squeeze(1), self.weight))
+        routed = torch.zeros_like(probabilities, dtype=torch.bool).scatter_(1, chosen, True)
+        if balance := packed_seq_params.balance:
+            loss = self._balance_loss(probabilities, routed, balance, len(packed_seq_params.segments.lengths))
+            balance.losses[self.layer_number] = loss.detach()
+            weights = MoEAuxLossAutoScaler.apply(weights, loss)
+        return torch.zeros_like(probabilities).scatter(1, chosen, weights), routed
+
+    def routing(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        probabilities = logits.softmax(-1, dtype=torch.float32)
+        weights, chosen = probabilities.topk(self.config.moe_router_topk, dim=-1)
+        if not self.config.moe_router_pre_softmax:
+            weights = weights / weights.sum(-1, keepdim=True)
+        return probabilities, weights, chosen
+
+    def _balance_loss(self, probabilities: torch.Tensor, routed: torch.Tensor, balance: Balance, segments: int) -> torch.Tensor:
+        """This rank's part of the Switch loss, E * sum(load * probability), with each sample's own load.
+
+        Megatron takes the load of a micro-batch, which changes with the packing and the layout.
+        """
+        own = (share(share(x, self.cp_group), self.tp_group) for x in (balance.token_weights, balance.segment_of))
+        token_weights, segment_of = own
+        counts = probabilities.new_zeros(segments, self.num_experts)
+        counts.index_add_(0, segment_of, routed * (token_weights[:, None] > 0).float())
+        dist.all_reduce(counts, group=self.tp_cp_group)
+        load = counts * self.config.moe_router_topk / counts.sum(-1, keepdim=True).clamp(min=1)
+        return self.num_experts * (token_weights * (load[segment_of] * probabilities).sum(-1)).sum()
+
+
+class StackedExperts(torch.nn.Module):
+    """This rank's experts, with each projection's weights in one tensor."""
+
+    def __init__(self, count: int, config: TransformerConfig, pg_collection: Any, **_: Any) -> None:
+        super().__init__()
+        hidden, width = config.hidden_size, config.moe_ffn_hidden_size // pg_collection.expt_tp.size()
+        # allreduce=False sends the gradient to the ranks that hold the same experts, not to all DP ranks.
+        self.linear_fc1 = _StackedLinear(parameter(config, count, 2 * width, hidden, split_axis=1, allreduce=False))
+        self.linear_fc2 = _StackedLinear(parameter(config, count, hidden, width, split_axis=2, allreduce=False))
+
+    def forward(self, rows: torch.Tensor, counts: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return self.linear_fc2(swiglu(self.linear_fc1(rows, counts), weights), counts), None
+
+
+class _StackedLinear(torch.nn.Module):
+    def __init__(self, weight: torch.nn.Parameter) -> None:
+        super().__init__()
+        self.weight = weight
+
+    def forward(self, rows: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
+        return grouped_linear(rows, self.weight, counts)

@@ -1,0 +1,33 @@
+"""The description of a micro-batch that every layer receives.
+
+It travels as an argument. Were it kept on a module, a recomputed layer under pipelining would read the next
+micro-batch's, and give right outputs with wrong gradients.
+"""
+
+from dataclasses import dataclass, field
+
+import torch
+from megatron.core.packed_seq_params import PackedSeqParams
+
+from mcore_rl.kernels.segments import Segments
+
+
+@dataclass(kw_only=True)
+class Balance:
+    """What the routers need for their load-balancing loss, and where they leave its value."""
+
+    token_weights: torch.Tensor
+    """[T]: each token's weight in one layer's loss; 0 for padding."""
+    segment_of: torch.Tensor
+    """[T]"""
+    losses: dict[int, torch.Tensor] = field(default_factory=dict)
+    """By layer, so that a recomputed layer counts once."""
+
+
+@dataclass(kw_only=True)
+class Pack(PackedSeqParams):
+    segments: Segments
+    cos: torch.Tensor
+    sin: torch.Tensor
+    """[T, rotating pairs], for all tokens of the micro-batch."""
+    balance: Balance | None = None

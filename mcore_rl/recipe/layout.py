@@ -1,0 +1,77 @@
+"""Whether a parallel layout fits a model and a number of devices."""
+
+import math
+from dataclasses import replace
+
+from mcore_rl.bridges.architecture import Architecture
+from mcore_rl.errors import UserError
+from mcore_rl.recipe.schema import ParallelConfig
+
+
+def resolve_layout(parallel: ParallelConfig, model: Architecture, devices: int | None = None) -> ParallelConfig:
+    """`parallel`, checked and with nothing left to default. `devices` is None where ranks are free, as on a CPU."""
+    _check_divisibility(parallel, model)
+    replica = parallel.tp * parallel.pp * parallel.cp
+    expert_ranks = parallel.ep * parallel.etp
+    if parallel.dp is not None:
+        dp = parallel.dp
+    elif devices is None:
+        dp = expert_ranks // math.gcd(expert_ranks, parallel.tp * parallel.cp)
+    elif devices % replica:
+        raise UserError(
+            f"parallel.tp x pp x cp is {replica}, which does not divide the {devices} available GPUs or ranks. "
+            "Change them, or set parallel.dp to use fewer."
+        )
+    else:
+        dp = devices // replica
+    if devices is not None and replica * dp > devices:
+        raise UserError(f"parallel.tp x pp x cp x dp needs {replica * dp} GPUs or ranks, but there are {devices}.")
+    if (stage := parallel.tp * parallel.cp * dp) % expert_ranks:
+        raise UserError(
+            f"parallel.ep x etp is {expert_ranks}, which must divide the {stage} ranks of a stage (tp x cp x dp)."
+        )
+    return replace(parallel, dp=dp, sp=parallel.sp and parallel.tp > 1, layers_per_stage=_stages(parallel, model))
+
+
+def world_size(parallel: ParallelConfig) -> int:
+    return parallel.tp * parallel.pp * parallel.cp * (parallel.dp or 1)
+
+
+def _check_divisibility(parallel: ParallelConfig, model: Architecture) -> None:
+    tp, heads_split, attention, moe = parallel.tp, parallel.tp * parallel.cp, model.attention, model.moe
+    rules = [("parallel.tp x cp", heads_split, attention.heads, "attention heads")]
+    if model.gdn:
+        rules.append(("parallel.tp x cp", heads_split, model.gdn.key_heads, "linear-attention key heads"))
+    if moe:
+        rules.append(("parallel.ep", parallel.ep, moe.experts, "experts"))
+        rules.append(("parallel.etp", parallel.etp, model.mlp_width, "channels of an expert"))
+        rules.append(("parallel.tp", tp, moe.shared_width, "channels of the shared expert"))
+    else:
+        rules.append(("parallel.tp", tp, model.mlp_width, "MLP channels"))
+    for name, ranks, count, what in rules:
+        if count % ranks:
+            divisors = ", ".join(str(n) for n in range(1, 65) if count % n == 0)
+            raise UserError(f"{name} is {ranks}, which does not divide the model's {count} {what}. Use {divisors}.")
+    if attention.kv_heads % tp and tp % attention.kv_heads:
+        raise UserError(f"parallel.tp is {tp}, but must divide the {attention.kv_heads} KV heads or be a multiple.")
+    if not moe and parallel.ep * parallel.etp > 1:
+        raise UserError("parallel.ep or parallel.etp is above 1, but the model has no experts. Set both to 1.")
+    if moe and tp > 1 and not parallel.sp:
+        raise UserError("Megatron's MoE layer needs sequence parallelism under TP. Set parallel.sp=true.")
+    if parallel.vpp > 1 and parallel.pp == 1:
+        raise UserError("parallel.vpp interleaves pipeline stages, so it needs parallel.pp above 1.")
+
+
+def _stages(parallel: ParallelConfig, model: Architecture) -> list[int]:
+    layers, chunks = len(model.mixers), parallel.pp * parallel.vpp
+    if chunks > layers:
+        raise UserError(f"parallel.pp x vpp is {chunks}, but the model has only {layers} layers.")
+    if (given := parallel.layers_per_stage) is None:
+        # The spare layers go to the early stages, since the last one also has the head.
+        return [layers // chunks + (chunk < layers % chunks) for chunk in range(chunks)]
+    if len(given) != chunks or sum(given) != layers or min(given) < 1:
+        raise UserError(
+            f"parallel.layers_per_stage is {given}, but must be {chunks} positive numbers (pp x vpp) "
+            f"that add up to the model's {layers} layers."
+        )
+    return given

@@ -1,0 +1,79 @@
+"""transformers as the independent reference: plain torch, one sample at a time, and none of our weight rules."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mcore_rl.bridges.locate import read_json
+from mcore_rl.data.sample import Sample
+from mcore_rl.patches import transformers_kernels
+
+
+def quiet_transformers() -> Any:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers
+
+
+def model_class(config: dict[str, Any]) -> Any:
+    transformers = quiet_transformers()
+    return transformers.AutoModelForImageTextToText if "text_config" in config else transformers.AutoModelForCausalLM
+
+
+def load_reference(folder: Path, dtype: torch.dtype = torch.float32, layers: int | None = None) -> Any:
+    """The model in a Hugging Face folder, or its first `layers`."""
+    config = quiet_transformers().AutoConfig.from_pretrained(folder)
+    transformers_kernels.apply()
+    if layers:
+        text = config.get_text_config()
+        text.num_hidden_layers = layers
+        if getattr(text, "layer_types", None):
+            text.layer_types = text.layer_types[:layers]
+    loader = model_class(read_json(folder / "config.json"))
+    return loader.from_pretrained(folder, config=config, dtype=dtype, experts_implementation="eager")
+
+
+def reference_logits(model: Any, sample: Sample) -> torch.Tensor:
+    """[targets, vocabulary], in fp32."""
+    tokens = torch.tensor(sample.tokens, device=model.device)
+    return model(tokens[None], use_cache=False).logits[0, :-1][sample.loss_mask[1:].tolist()].float()
+
+
+def reference_logprobs(model: Any, sample: Sample, temperature: float = 1.0) -> torch.Tensor:
+    targets = torch.tensor(sample.tokens[sample.loss_mask], device=model.device)
+    return (reference_logits(model, sample) / temperature).log_softmax(-1).gather(1, targets[:, None])[:, 0]
+
+
+def reference_backward(model: Any, samples: Sequence[Sample]) -> torch.Tensor:
+    """Leave the gradient of the mean cross-entropy on the model, and return all targets' log-probabilities."""
+    model.zero_grad()
+    count, logprobs = sum(sample.num_targets for sample in samples), []
+    for sample in samples:
+        logprobs.append(reference_logprobs(model, sample))
+        (-logprobs[-1].sum() / count).backward()
+    return torch.cat(logprobs).detach()
+
+
+def plain_tensors(model: Any, gradients: bool = False) -> dict[str, torch.Tensor]:
+    """The text model's weights, or their gradients, under the names that `Trainer.export_weights` uses."""
+    tensors = {}
+    for name, weight in model.named_parameters():
+        if ".visual." not in name:
+            values = weight.detach() if not gradients else torch.zeros_like(weight) if weight.grad is None else weight.grad
+            tensors.update(split_experts(name.replace(".language_model.", "."), values))
+    return tensors
+
+
+def split_experts(name: str, tensor: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
+    module, _, projections = name.rpartition(".")
+    if not module.endswith(".experts"):
+        yield name, tensor
+        return
+    kinds = projections.removesuffix("_proj").split("_")
+    for expert, fused in enumerate(tensor):
+        for kind, part in zip(kinds, fused.chunk(len(kinds)), strict=True):
+            yield f"{module}.{expert}.{kind}_proj.weight", part

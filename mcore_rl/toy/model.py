@@ -1,0 +1,137 @@
+"""Models with random weights, built by transformers and stored as published checkpoints are."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from mcore_rl.bridges.locate import write_json
+from mcore_rl.toy.tokenizer import TOKEN_IDS, VOCAB_SIZE, write_tokenizer
+
+VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "num_position_embeddings": 16}
+
+
+def toy_config(moe: bool = False, tied: bool = True, **text: Any) -> dict[str, Any]:
+    """Qwen3.5 in miniature, for the toy tokenizer. `text` overrides keys of the text model."""
+    kind = "qwen3_5_moe" if moe else "qwen3_5"
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    text = {
+        "model_type": f"{kind}_text",
+        "vocab_size": 320,  # as in the real models, the head has more rows than there are tokens
+        "hidden_size": 128,
+        "num_hidden_layers": 4,
+        "full_attention_interval": 4,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 32,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 32,
+        "max_position_embeddings": 32768,
+        "mtp_num_hidden_layers": 1,
+        "eos_token_id": TOKEN_IDS["<|endoftext|>"],
+        "tie_word_embeddings": tied,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 10000.0,
+            "partial_rotary_factor": 0.25,
+            "mrope_section": [2, 1, 1],
+            "mrope_interleaved": True,
+        },
+        **(experts | {"shared_expert_intermediate_size": 64} if moe else {"intermediate_size": 256}),
+        **text,
+    }
+    assert text["vocab_size"] >= VOCAB_SIZE
+    return {
+        "architectures": [f"Qwen3_5{'Moe' if moe else ''}ForConditionalGeneration"],
+        "model_type": kind,
+        "text_config": text,
+        "vision_config": VISION | {"out_hidden_size": text["hidden_size"]},
+        "tie_word_embeddings": tied,
+        "image_token_id": TOKEN_IDS["<|image_pad|>"],
+        "video_token_id": TOKEN_IDS["<|video_pad|>"],
+        "vision_start_token_id": TOKEN_IDS["<|vision_start|>"],
+        "vision_end_token_id": TOKEN_IDS["<|vision_end|>"],
+    }
+
+
+def shrink(config: dict[str, Any], layers: int = 8, experts: int = 16, vocab_size: int = 512) -> dict[str, Any]:
+    """A narrow, shallow copy of a config. It keeps the heads, which decide the layouts and the kernels."""
+    config = copy.deepcopy(config)
+    text = config.get("text_config", config)
+    text.setdefault("head_dim", text["hidden_size"] // text["num_attention_heads"])
+    limits = {
+        "hidden_size": -(-128 // text["num_attention_heads"]) * text["num_attention_heads"],
+        "intermediate_size": 256,
+        "moe_intermediate_size": 64,
+        "shared_expert_intermediate_size": 64,
+        "num_hidden_layers": layers,
+        "num_experts": experts,
+        "num_local_experts": experts,
+        "num_experts_per_tok": 4,
+        "vocab_size": vocab_size,
+    }
+    text |= {name: min(text[name], limit) for name, limit in limits.items() if text.get(name)}
+    text["pad_token_id"] = None
+    if text.get("layer_types"):
+        text["layer_types"] = text["layer_types"][:layers]
+    if "vision_config" in config:
+        config["vision_config"] |= VISION | {"out_hidden_size": text["hidden_size"]}
+    return config
+
+
+def write_random_model(
+    folder: Path, config: dict[str, Any], dtype: torch.dtype = torch.bfloat16, seed: int = 0, noisy: bool = False
+) -> Path:
+    """With `noisy`, no weight keeps a value, such as a norm's 0, that would hide a mistake in its use."""
+    from mcore_rl.reference import model_class, quiet_transformers
+
+    folder.mkdir(parents=True, exist_ok=True)
+    write_json(folder / "config.json", config | {"dtype": str(dtype).removeprefix("torch.")})
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(seed)
+        loaded = quiet_transformers().AutoConfig.from_pretrained(folder)
+        tensors = dict(model_class(config).from_config(loaded, dtype=torch.float32).named_parameters())
+        if config["model_type"].startswith("qwen3_5") and config.get("text_config", {}).get("mtp_num_hidden_layers"):
+            tensors |= _mtp_head(tensors)
+        elif config["model_type"] in ("qwen3_moe", "qwen3_next"):
+            tensors = _experts_one_by_one(tensors)
+        for name, tensor in tensors.items() if noisy else ():
+            _add_noise(name, tensor)
+    precise = ("A_log", "linear_attn.norm.weight")
+    stored = {name: t.detach().to(torch.float32 if name.endswith(precise) else dtype) for name, t in tensors.items()}
+    save_file(stored, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
+
+
+def write_toy(folder: Path, config: dict[str, Any] | None = None, **options: Any) -> Path:
+    """A random model with the toy tokenizer."""
+    write_tokenizer(folder)
+    return write_random_model(folder, config or toy_config(), **options)
+
+
+def _add_noise(name: str, tensor: torch.Tensor) -> None:
+    if name.endswith("A_log"):
+        tensor.normal_(-2, 0.5)  # a slow decay, so that the state reaches across chunks
+    elif tensor.ndim == 1 or "conv1d" in name:
+        tensor.add_(torch.randn_like(tensor), alpha=0.3)
+    else:
+        tensor.normal_(0, 0.6 * tensor.shape[-1] ** -0.5)
+
+
+def _mtp_head(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """transformers has no such head. It is an attention layer behind a projection and two norms."""
+    layer = next(name for name in tensors if ".self_attn." in name).partition("self_attn")[0]
+    head = {name.replace(layer, "mtp.layers.0."): t.clone() for name, t in tensors.items() if name.startswith(layer)}
+    hidden = len(head["mtp.layers.0.input_layernorm.weight"])
+    head |= {f"mtp.{norm}.weight": torch.zeros(hidden) for norm in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")}
+    return _experts_one_by_one(head | {"mtp.fc.weight": 0.02 * torch.randn(hidden, 2 * hidden)})
+
+
+def _experts_one_by_one(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    from mcore_rl.reference import split_experts
+
+    return {name: tensor.clone() for whole in tensors.items() for name, tensor in split_experts(*whole)}

@@ -1,0 +1,117 @@
+"""Megatron's distributed optimizer, with access to each parameter's share of its state."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+
+from mcore_rl.bridges.training_format import State
+from mcore_rl.recipe import TrainConfig
+
+Held = State | Literal["gradient"]
+
+
+@dataclass
+class _Share:
+    """The run of a flattened parameter that this rank updates."""
+
+    span: slice
+    master: torch.Tensor
+    adam: dict[str, torch.Tensor]
+
+
+class Optimizer:
+    def __init__(self, chunks: list[Any], train: TrainConfig, dtype: torch.dtype, overlap: bool) -> None:
+        config = OptimizerConfig(
+            lr=train.lr,
+            weight_decay=train.weight_decay,
+            clip_grad=train.clip_grad,
+            bf16=dtype == torch.bfloat16,
+            params_dtype=dtype,
+            use_distributed_optimizer=True,
+            overlap_param_gather=overlap,
+        )
+        self.train = train
+        self._megatron = get_megatron_optimizer(config, chunks, use_gloo_process_groups=False)
+        self._adams: list[torch.optim.AdamW] = []
+        self._shares: dict[torch.Tensor, _Share] = {}
+        self._steps = 0
+        for part in getattr(self._megatron, "chained_optimizers", [self._megatron]):
+            if not part.is_stub_optimizer:
+                self._adopt(part)
+
+    @property
+    def steps(self) -> int:
+        """Adam's count of updates, which leaves out skipped steps."""
+        return self._steps
+
+    @steps.setter
+    def steps(self, steps: int) -> None:
+        self._steps = steps
+        for share in self._shares.values():
+            share.adam["step"].fill_(steps)
+
+    def step(self, lr: float) -> float:
+        """Returns the gradient's norm before clipping. If that is not finite, nothing changes."""
+        self._megatron.prepare_grads()
+        norm = float(self._megatron.get_grad_norm())
+        if not math.isfinite(norm):
+            return norm
+        if 0 < self.train.clip_grad < norm:
+            masters = [share.master for share in self._shares.values()]
+            torch.nn.utils.clip_grads_with_norm_(masters, self.train.clip_grad, torch.tensor(norm))
+        for group in (group for adam in self._adams for group in adam.param_groups):
+            group["lr"] = lr
+        self._megatron.step_with_ready_grads()
+        self._steps += 1
+        return norm
+
+    def gather(self, weight: Any, held: Held) -> torch.Tensor:
+        """Something held in fp32 for `weight`, whole. All the DP ranks that have this weight must ask together."""
+        if getattr(weight, "allreduce", True):
+            group = parallel_state.get_data_parallel_group(with_context_parallel=True)
+        else:
+            group = parallel_state.get_expert_data_parallel_group()
+        if group.size() == 1:
+            return self._own(weight, held).view(weight.shape).to(weight.device)
+        whole = torch.zeros(weight.numel(), device=weight.device)
+        if share := self._shares.get(weight):
+            whole[share.span] = self._own(weight, held)
+        dist.all_reduce(whole.view(torch.int32), group=group)  # adding integers to zeros keeps every bit
+        return whole.view(weight.shape)
+
+    def assign(self, weight: torch.Tensor, state: State, values: torch.Tensor, start: int) -> None:
+        """Take this rank's share of `values`, which begin at element `start` of the flattened weight."""
+        if share := self._shares.get(weight):
+            first, last = max(start, share.span.start), min(start + values.numel(), share.span.stop)
+            if first < last:
+                own = self._own(weight, state)[first - share.span.start : last - share.span.start]
+                own.copy_(values.reshape(-1)[first - start : last - start])
+
+    def _own(self, weight: Any, held: Held) -> torch.Tensor:
+        share = self._shares[weight]
+        if held == "gradient":
+            return weight.main_grad.view(-1)[share.span]
+        return share.master.detach() if held == "master" else share.adam[held]
+
+    def _adopt(self, part: Any) -> None:
+        """Use torch's fused AdamW whatever else is installed, so that the state has one form."""
+        groups = [{"params": g["params"], "weight_decay": g["weight_decay"]} for g in part.optimizer.param_groups]
+        betas = (self.train.betas[0], self.train.betas[1])
+        adam = part.optimizer = torch.optim.AdamW(groups, betas=betas, eps=self.train.eps, fused=True)
+        self._adams.append(adam)
+        weights = [weight for group in part.model_float16_groups + part.model_fp32_groups for weight in group]
+        masters = [master for group in part.shard_fp32_from_float16_groups + part.shard_fp32_groups for master in group]
+        for weight, master in zip(weights, masters, strict=True):
+            # Each gets its own step tensor. With a shared one, Adam would count a step once per parameter.
+            adam.state[master] = {
+                "step": master.new_zeros(()),
+                "exp_avg": torch.zeros_like(master),
+                "exp_avg_sq": torch.zeros_like(master),
+            }
+            span = part._get_model_param_range_map(weight)["param"]
+            self._shares[weight] = _Share(slice(span.start, span.end), master, adam.state[master])

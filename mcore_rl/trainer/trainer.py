@@ -1,0 +1,174 @@
+"""One model in training, spread over all ranks."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.pipeline_parallel import get_forward_backward_func
+
+from mcore_rl.algorithms.loss import CrossEntropy, Loss
+from mcore_rl.bridges.export import write_hugging_face
+from mcore_rl.bridges.formats import open_model
+from mcore_rl.bridges.source import Source
+from mcore_rl.bridges.training_format import TrainingSource
+from mcore_rl.data.sample import Sample
+from mcore_rl.errors import RunError, UserError
+from mcore_rl.kernels.choice import describe_kernels
+from mcore_rl.model.build import build_chunks, megatron_config
+from mcore_rl.patches import packed_batches
+from mcore_rl.recipe import Recipe
+from mcore_rl.trainer import world
+from mcore_rl.trainer.checkpoint import load_moments, load_weights, save_checkpoint
+from mcore_rl.trainer.microbatch import Batcher, MicroBatch
+from mcore_rl.trainer.objective import Objective, Outcome
+from mcore_rl.trainer.optimizer import Held, Optimizer
+from mcore_rl.trainer.weights import NamedTensors, Weights
+
+
+class Trainer:
+    """Every rank makes the same calls with the same arguments, the whole batch included, and gets the same results.
+
+    It reads `model`, `parallel`, `train` and `data.layout` of the recipe. A process has one Trainer at a time.
+    """
+
+    def __init__(self, recipe: Recipe, source: Source | None = None, checkpoint: Path | None = None) -> None:
+        """Start from `source`, by default the model at `model.path`, or resume it from `checkpoint`."""
+        self.recipe, self.source = recipe, source or open_model(recipe.model.path)
+        if not dist.is_initialized():
+            world.join()
+        self.rank, self.device = dist.get_rank(), world.current_device()
+        self.model, self.dtype = self.source.model, getattr(torch, recipe.model.dtype)
+        self.parallel = world.layout_for_ranks(recipe.parallel, self.model, dist.get_world_size())
+        world.start_megatron(self.parallel, recipe.train.seed)
+
+        layout = packed_batches.apply(recipe.data.layout, self.device)
+        self.kernels = describe_kernels(self.model, self.device, self.dtype, layout)
+        budget = recipe.train.tokens_per_microbatch
+        self._batcher = Batcher(self.model, self.parallel, budget, layout == "padded", self.device)
+
+        config = megatron_config(self.model, self.parallel, self.dtype, recipe.train.recompute)
+        chunks = build_chunks(self.model, self.parallel, config)
+        self.weights = Weights(chunks, self.source)
+        self._overlap = self.parallel.overlap and (self.parallel.dp or 1) * self.parallel.cp > 1
+        self._chunks = self._distribute(chunks, config)
+        self.optimizer = Optimizer(self._chunks, recipe.train, self.dtype, self._overlap)
+        if checkpoint is None:
+            load_weights(self.source, self.weights, self.optimizer)
+        else:
+            self.load(checkpoint)
+
+    def forward_backward(
+        self,
+        samples: Sequence[Sample],
+        loss: Loss | None = None,
+        weights: Sequence[float] | None = None,
+        temperature: float = 1.0,
+    ) -> Outcome:
+        """Replace the gradient by that of this batch's loss, by default cross-entropy.
+
+        The loss is the sum over targets, each times its sample's weight. Without `weights` it is their mean.
+        """
+        for chunk in self._chunks:
+            chunk.zero_grad_buffer()
+        balance = self.recipe.train.router_aux_loss if self.model.moe else 0.0
+        return self._run(samples, Objective(samples, temperature, loss or CrossEntropy(), weights), balance)
+
+    @torch.no_grad()
+    def logprobs(self, samples: Sequence[Sample], temperature: float = 1.0) -> list[np.ndarray]:
+        """For each sample, the log-probability of each target."""
+        return self._run(samples, Objective(samples, temperature, None, None)).logprobs
+
+    def step(self, lr: float | None = None) -> float:
+        """Update the weights. Returns the gradient's norm before clipping; if not finite, the step is skipped."""
+        self._await_weights()
+        norm = self.optimizer.step(self.recipe.train.lr if lr is None else lr)
+        for chunk in self._chunks if self._overlap else ():
+            chunk.start_param_sync()  # the next forward pass waits for each bucket as it needs it
+        return norm
+
+    def export_weights(self, held: Held | None = None) -> NamedTensors:
+        """The weights, or something that the optimizer holds for them, whole and under plain Hugging Face names.
+
+        A tensor may be a view of the trainer's own memory: copy what has to outlast the next step.
+        """
+        self._await_weights()
+        return self.weights.stream(held and partial(self.optimizer.gather, held=held))
+
+    def export(self, folder: str | Path) -> None:
+        """Write a Hugging Face folder with all of the source's tensors and files."""
+        parts = ((name, 0, tensor) for name, tensor in self.export_weights("master"))
+        try:
+            if self.rank == 0:
+                write_hugging_face(self.source, Path(folder), parts, self.dtype)
+        except OSError as error:
+            raise RunError(f"Could not write {folder}: {error}.") from None
+        deque(parts, maxlen=0)
+        world.from_all_ranks(None)
+
+    def save(self, folder: str | Path, progress: dict[str, Any] | None = None) -> None:
+        """Write a training checkpoint. `progress` is any JSON that `load` should return."""
+        self._await_weights()
+        save_checkpoint(Path(folder), self.weights, self.optimizer, self.source, self.dtype, progress or {})
+
+    def load(self, folder: str | Path) -> dict[str, Any]:
+        """Take weights and optimizer state from a training checkpoint of any layout."""
+        saved = TrainingSource(Path(folder))
+        if saved.model != self.model:
+            raise UserError(f"The checkpoint {folder} holds another architecture than {self.source.folder}.")
+        self._await_weights()
+        load_weights(saved, self.weights, self.optimizer)
+        load_moments(saved, self.weights, self.optimizer)
+        return saved.manifest["progress"]
+
+    def _distribute(self, chunks: list[Any], config: Any) -> list[Any]:
+        options = DistributedDataParallelConfig(
+            use_distributed_optimizer=True,
+            grad_reduce_in_fp32=True,
+            overlap_grad_reduce=self._overlap,
+            overlap_param_gather=self._overlap,
+        )
+        wrapped = [DistributedDataParallel(config, options, chunk) for chunk in chunks]
+        # Without the count of tokens, Megatron leaves the gradient's scale alone.
+        config.finalize_model_grads_func = lambda model, _tokens, **options: finalize_model_grads(model, **options)
+        if self._overlap:
+            config.no_sync_func = [chunk.no_sync for chunk in wrapped] if len(wrapped) > 1 else wrapped[0].no_sync
+        return wrapped
+
+    def _await_weights(self) -> None:
+        for chunk in self._chunks if self._overlap else ():
+            for group in chunk.bucket_groups + chunk.expert_parallel_bucket_groups:
+                if group.param_gather_handle is not None:
+                    group.finish_param_sync(skip_next_bucket_dispatch=True)
+
+    def _run(self, samples: Sequence[Sample], objective: Objective, balance_weight: float = 0.0) -> Outcome:
+        for sample in samples:
+            if sample.tokens.min() < 0 or sample.tokens.max() >= self.model.vocab_size:
+                raise ValueError(f"A sample has token ids outside the model's 0 to {self.model.vocab_size - 1}.")
+        batches = self._batcher(samples, balance_weight)
+        get_forward_backward_func()(
+            forward_step_func=partial(self._forward, objective),
+            data_iterator=[iter(batches) for _ in self._chunks],
+            model=self._chunks,
+            num_microbatches=len(batches),
+            seq_length=self.parallel.tp * self.parallel.cp,  # unused: the stages tell each other the shapes
+            micro_batch_size=1,
+            forward_only=objective.loss is None,
+        )
+        return objective.outcome(batches)
+
+    def _forward(self, objective: Objective, batches: Iterator[MicroBatch], chunk: Any) -> tuple[torch.Tensor, Any]:
+        batch = next(batches)
+
+        def head(hidden_states: torch.Tensor, output_layer: Any, output_weight: Any, **_: Any) -> torch.Tensor:
+            carrier, scores = output_layer(hidden_states, output_weight, objective.task(batch))
+            objective.record(batch, scores)
+            return carrier
+
+        output = chunk(batch.tokens, None, None, packed_seq_params=batch.pack, output_processor=head)
+        return output, lambda carrier: (carrier.clone(), 0, {})

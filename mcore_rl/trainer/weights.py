@@ -1,0 +1,109 @@
+"""This rank's parameters beside the bridge's rules: reading them in, and gathering them out under plain names."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+
+from mcore_rl.bridges.rules import Reader, Rule
+from mcore_rl.bridges.source import Source
+from mcore_rl.bridges.tensor_files import BUCKET_BYTES
+from mcore_rl.model.build import global_parameters
+from mcore_rl.trainer.world import current_device, from_all_ranks
+
+EMBEDDING = "embedding.word_embeddings.weight"
+NamedTensors = Iterator[tuple[str, torch.Tensor]]
+
+
+@dataclass
+class Shard:
+    """One parameter on this rank."""
+
+    rule: Rule
+    weight: torch.nn.Parameter
+    tp: dist.ProcessGroup
+    first_expert: int
+    is_copy: bool
+    """The last stage's copy of a tied embedding: it is read like the original, and never written out."""
+
+    @property
+    def parts(self) -> list[Rule]:
+        """A rule for each expert held here, or the one rule."""
+        experts = range(self.first_expert, self.first_expert + len(self.weight))
+        return [self.rule.for_expert(expert) for expert in experts] if self.rule.experts else [self.rule]
+
+    def read(self, reader: Reader) -> Iterator[tuple[int, torch.Tensor]]:
+        """The values in blocks no larger than a bucket, each with its first element in the flattened weight."""
+        start = 0
+        for rule in self.parts:
+            for block in rule.shard_blocks(reader, self.tp.rank(), self.tp.size(), BUCKET_BYTES // 4):
+                yield start, block
+                start += block.numel()
+
+
+def assemble(rule: Rule, by_tp_rank: Sequence[torch.Tensor], first_expert: int) -> NamedTensors:
+    if not rule.experts:
+        yield from rule.assemble(by_tp_rank)
+        return
+    for expert, shards in enumerate(zip(*by_tp_rank, strict=True), first_expert):
+        yield from rule.for_expert(expert).assemble(shards)
+
+
+class Weights:
+    """Built before DDP, which lays parameters out by dtype: it turns those that must stay precise into fp32."""
+
+    def __init__(self, chunks: Sequence[Any], source: Source) -> None:
+        self.rules = {rule.parameter: rule for rule in source.rules}
+        self.shards = [self._match(name, weight, source) for chunk in chunks for name, weight in global_parameters(chunk)]
+        self._originals = {shard.rule.parameter: shard for shard in self.shards if not shard.is_copy}
+        # For each parameter and first expert, a rank that holds each TP shard.
+        self._holders: dict[str, dict[int, dict[int, int]]] = {name: {} for name in self.rules}
+        self._forms: dict[str, tuple[torch.Size, torch.dtype]] = {}
+        own = {
+            name: (shard.first_expert, shard.tp.rank() if shard.rule.split else 0, shard.weight.shape, shard.weight.dtype)
+            for name, shard in self._originals.items()
+        }
+        for rank, held in enumerate(from_all_ranks(own)):
+            for name, (first_expert, tp_rank, shape, dtype) in held.items():
+                self._holders[name].setdefault(first_expert, {}).setdefault(tp_rank, rank)
+                self._forms[name] = (shape, dtype)
+        if unused := set(self.rules) - set(self._forms):
+            raise RuntimeError(f"The bridge has rules for parameters that the model lacks: {sorted(unused)}")
+
+    def stream(self, fetch: Callable[[torch.Tensor], torch.Tensor] | None = None) -> NamedTensors:
+        """Every tensor of the model on every rank, one parameter at a time. All ranks must run through it together.
+
+        `fetch` gives an fp32 tensor to send in place of a parameter, such as its master or its gradient.
+        """
+        for name, rule in self.rules.items():
+            shape, dtype = self._forms[name]
+            own = None
+            if shard := self._originals.get(name):
+                own = fetch(shard.weight) if fetch else shard.weight.detach()
+            for first_expert, holders in sorted(self._holders[name].items()):
+                by_tp_rank = []
+                for _, holder in sorted(holders.items()):
+                    if own is not None and holder == dist.get_rank():
+                        by_tp_rank.append(own)
+                    else:
+                        by_tp_rank.append(torch.empty(shape, dtype=torch.float32 if fetch else dtype, device=current_device()))
+                    if dist.get_world_size() > 1:
+                        dist.broadcast(by_tp_rank[-1], holder)
+                yield from assemble(rule, by_tp_rank, first_expert)
+
+    def _match(self, name: str, weight: torch.nn.Parameter, source: Source) -> Shard:
+        is_copy = name == "output_layer.weight" and source.model.tied_head
+        rule = self.rules[EMBEDDING if is_copy else name]
+        if rule.experts:
+            tp = parallel_state.get_expert_tensor_parallel_group()
+            first_expert = len(weight) * parallel_state.get_expert_model_parallel_rank()
+        else:
+            tp, first_expert = parallel_state.get_tensor_model_parallel_group(), 0
+        if (shape := weight.shape[bool(rule.experts) :]) != rule.shard_shape(tp.size()):
+            raise RuntimeError(f"{name} has shape {list(shape)}, but its rule gives {rule.shard_shape(tp.size())}.")
+        if rule.precise and all(source.dtype(tensor) == torch.float32 for tensor in rule.shapes):
+            weight.data = weight.data.float()
+        return Shard(rule, weight, tp, first_expert, is_copy)
