@@ -45,12 +45,16 @@ def write_megatron(source: Source, folder: Path) -> None:
             stop = min(start + step, shape[0])
             chunks.append(Chunk(key, shape, start, stop - start, dtype, partial(_make, source, rule, start, stop)))
 
-    shifted = {name: shape for rule in source.rules if rule.zero_centred_in_megatron for name, shape in rule.shapes.items()}
+    shifted = {
+        name: shape for rule in source.rules if rule.zero_centred_in_megatron for name, shape in rule.shapes.items()
+    }
     with staged(folder) as staging:
         write_chunks(staging, chunks, {"common_state/shard_0_1": [{}]})
         write_json(staging / "metadata.json", {"sharded_backend": "torch_dist", "sharded_backend_version": 1})
         source.write_companion(staging)
-        exact = TensorWriter({staging / COMPANION / EXACT: {name: Spec("F32", shape) for name, shape in shifted.items()}})
+        exact = TensorWriter(
+            {staging / COMPANION / EXACT: {name: Spec("F32", shape) for name, shape in shifted.items()}}
+        )
         for name, shape in shifted.items():
             exact.write(name, source.read(name, 0, shape[0]))
         exact.close()
@@ -84,7 +88,9 @@ class MegatronSource(Source):
             for expert, one in enumerate(rule.unstacked()):
                 offset = 0
                 for rows in _pieces(one):
-                    self._pieces[rows.name].append((rows, key, [slice(expert, expert + 1)] * bool(rule.experts), offset))
+                    self._pieces[rows.name].append(
+                        (rows, key, [slice(expert, expert + 1)] * bool(rule.experts), offset)
+                    )
                     offset += rows.size
 
     def read(self, name: str, start: int, stop: int) -> torch.Tensor:

@@ -89,7 +89,9 @@ def read_companion(checkpoint: Path) -> tuple[Path, dict[str, Spec], TensorReade
     return folder, stored, TensorReader([folder / CARRIED])
 
 
-def read_rows(reader: TensorReader, name: str, offset: int, shape: tuple[int, ...], start: int, stop: int) -> torch.Tensor:
+def read_rows(
+    reader: TensorReader, name: str, offset: int, shape: tuple[int, ...], start: int, stop: int
+) -> torch.Tensor:
     """Rows of a tensor of `shape` that begins at element `offset` of a stored one."""
     width = math.prod(shape[1:])
     return reader.read(name, offset + start * width, (stop - start) * width).view(stop - start, *shape[1:])
@@ -101,7 +103,9 @@ class HuggingFaceSource(Source):
         self._reader = TensorReader.of_model(folder)
         super().__init__(folder, self._reader.specs, self._reader)
         shape = self.naming.shapes[EMBEDDING]
-        first, *copies = (read_rows(self._reader, *at, shape, 0, min(shape[0], 64)) for at in self.naming.places[EMBEDDING])
+        first, *copies = (
+            read_rows(self._reader, *at, shape, 0, min(shape[0], 64)) for at in self.naming.places[EMBEDDING]
+        )
         if any(not torch.equal(first.float(), copy.float()) for copy in copies):
             raise BridgeError(
                 f"{folder}: config.json ties the head to the embedding, but lm_head.weight differs from it. "

@@ -33,7 +33,9 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     if not manifest.keys() >= {"version", "files", "optimizer_steps", "progress"}:
         raise _damaged(folder, f"{MANIFEST} is incomplete")
     if manifest["version"] != VERSION:
-        raise BridgeError(f"{folder} has checkpoint format {manifest['version']}; this release reads {VERSION}. Upgrade.")
+        raise BridgeError(
+            f"{folder} has checkpoint format {manifest['version']}; this release reads {VERSION}. Upgrade."
+        )
     for name, expected in manifest["files"].items():
         if not (folder / name).is_file():
             raise _damaged(folder, f"{name} is missing")

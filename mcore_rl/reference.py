@@ -63,7 +63,9 @@ def plain_tensors(model: Any, gradients: bool = False) -> dict[str, torch.Tensor
     tensors = {}
     for name, weight in model.named_parameters():
         if ".visual." not in name:
-            values = weight.detach() if not gradients else torch.zeros_like(weight) if weight.grad is None else weight.grad
+            values = (
+                weight.detach() if not gradients else torch.zeros_like(weight) if weight.grad is None else weight.grad
+            )
             tensors.update(split_experts(name.replace(".language_model.", "."), values))
     return tensors
 

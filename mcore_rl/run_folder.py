@@ -42,7 +42,9 @@ class RunFolder:
             if marker and marker["checkpointed"]:
                 raise UserError(f"The checkpoints of the run in {self.path} are gone. Restore them, or change output.")
             if not marker and (taken := [name for name in OURS if (self.path / name).exists()]):
-                raise UserError(f"{self.path} is not a run folder, and its {taken[0]} would be replaced. Change output.")
+                raise UserError(
+                    f"{self.path} is not a run folder, and its {taken[0]} would be replaced. Change output."
+                )
             return None
         progress = read_manifest(self.checkpoint(steps[-1]))["progress"]
         if changed := [name for name, value in identity.items() if progress.get("identity", {}).get(name) != value]:

@@ -8,12 +8,19 @@ import importlib
 import inspect
 
 MODELS = ("qwen3_5", "qwen3_5_moe", "qwen3_next")
-FUNCTIONS = ("causal_conv1d_fn", "causal_conv1d_update", "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")
+FUNCTIONS = (
+    "causal_conv1d_fn",
+    "causal_conv1d_update",
+    "torch_chunk_gated_delta_rule",
+    "torch_recurrent_gated_delta_rule",
+)
 
 
 def apply() -> bool:
     modules = [importlib.import_module(f"transformers.models.{model}.modeling_{model}") for model in MODELS]
-    wrapped = [(module, name) for module in modules for name in FUNCTIONS if hasattr(getattr(module, name), "__wrapped__")]
+    wrapped = [
+        (module, name) for module in modules for name in FUNCTIONS if hasattr(getattr(module, name), "__wrapped__")
+    ]
     for module, name in wrapped:
         setattr(module, name, inspect.unwrap(getattr(module, name)))
     return bool(wrapped)

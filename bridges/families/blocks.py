@@ -44,7 +44,9 @@ def attention(at: str, hf: str, model: Architecture) -> list[Rule]:
         by_columns(f"{at}.linear_proj.weight", tensor(f"{hf}.self_attn.o_proj.weight", hidden, sizes.heads * dim)),
     ]
     if sizes.qk_norm:
-        rules += [replicated(f"{at}.{x}_layernorm.weight", tensor(f"{hf}.self_attn.{x}_norm.weight", dim)) for x in "qk"]
+        rules += [
+            replicated(f"{at}.{x}_layernorm.weight", tensor(f"{hf}.self_attn.{x}_norm.weight", dim)) for x in "qk"
+        ]
     return rules
 
 

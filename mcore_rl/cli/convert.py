@@ -20,4 +20,6 @@ def run(src: str, dst: str, overrides: list[str]) -> None:
         written = convert(source, Path(dst).expanduser(), dtype)
     except OSError as error:
         raise RunError(f"Could not write {dst}: {error}.") from None
-    print(f"Wrote {dst} in {written} format: {len(source.naming.stored)} tensors in {time.perf_counter() - began:.1f} s.")
+    print(
+        f"Wrote {dst} in {written} format: {len(source.naming.stored)} tensors in {time.perf_counter() - began:.1f} s."
+    )

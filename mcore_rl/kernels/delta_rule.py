@@ -1,6 +1,6 @@
 """The gated delta rule. Per head, from a zero state S at the start of each segment:
 
-    S <- exp(log_decay) S;   S <- S + beta k (v - S^T k)^T;   output = S^T q / sqrt(D)
+S <- exp(log_decay) S;   S <- S + beta k (v - S^T k)^T;   output = S^T q / sqrt(D)
 """
 
 import numpy as np
@@ -61,11 +61,18 @@ def reference(
         b * (k @ k.mT) * between, b * torch.cat([v, k * decay.exp()], -1), upper=False, unitriangular=True
     )
     last = decay[:, :, -1:]
-    terms = (*writes.split([v.shape[-1], k.shape[-1]], -1), q * decay.exp(), q @ k.mT * between, k * (last - decay).exp())
+    terms = (
+        *writes.split([v.shape[-1], k.shape[-1]], -1),
+        q * decay.exp(),
+        q @ k.mT * between,
+        k * (last - decay).exp(),
+    )
 
     state = q.new_zeros(running[0], v.shape[1], k.shape[-1], v.shape[-1])
     outputs = []
-    for written, erased, reader, scores, writer, kept in zip(*(t.split(running) for t in (*terms, last.exp())), strict=True):
+    for written, erased, reader, scores, writer, kept in zip(
+        *(t.split(running) for t in (*terms, last.exp())), strict=True
+    ):
         state = state[: len(written)]
         update = written - erased @ state
         outputs.append(reader @ state + scores @ update)

@@ -68,7 +68,9 @@ class Head(torch.nn.Module):
 
         for chunk in chunks:
             logits = hidden[chunk] @ rows.T
-            normaliser[chunk], mean, target = self._combine(softmax.statistics(logits, targets[chunk], task.temperature))
+            normaliser[chunk], mean, target = self._combine(
+                softmax.statistics(logits, targets[chunk], task.temperature)
+            )
             logprobs[chunk], entropy[chunk] = target - normaliser[chunk], normaliser[chunk] - mean
             if task.gradient and task.token_wise:
                 backward(chunk, logits, *task.gradient(chunk, Scores(logprobs[chunk], entropy[chunk])))

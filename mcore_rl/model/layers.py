@@ -12,7 +12,9 @@ from mcore_rl.kernels.norm import rms_norm
 from mcore_rl.kernels.swiglu import swiglu
 
 
-def parameter(config: TransformerConfig, *shape: int, split_axis: int | None = None, **marks: bool) -> torch.nn.Parameter:
+def parameter(
+    config: TransformerConfig, *shape: int, split_axis: int | None = None, **marks: bool
+) -> torch.nn.Parameter:
     """An unfilled parameter. `marks` are the attributes by which Megatron decides how to reduce its gradient."""
     weight = torch.nn.Parameter(torch.empty(shape, dtype=config.params_dtype, device=torch.cuda.current_device()))
     if split_axis is not None:

@@ -34,7 +34,9 @@ class SoftmaxRouter(Router):
             weights = weights / weights.sum(-1, keepdim=True)
         return probabilities, weights, chosen
 
-    def _balance_loss(self, probabilities: torch.Tensor, routed: torch.Tensor, balance: Balance, segments: int) -> torch.Tensor:
+    def _balance_loss(
+        self, probabilities: torch.Tensor, routed: torch.Tensor, balance: Balance, segments: int
+    ) -> torch.Tensor:
         """This rank's part of the Switch loss, E * sum(load * probability), with each sample's own load.
 
         Megatron takes the load of a micro-batch, which changes with the packing and the layout.

@@ -116,10 +116,14 @@ def write_toy(folder: Path, config: dict[str, Any] | None = None, **options: Any
 def _add_noise(name: str, tensor: torch.Tensor) -> None:
     if name.endswith("A_log"):
         tensor.normal_(-2, 0.5)  # a slow decay, so that the state reaches across chunks
-    elif tensor.ndim == 1 or "conv1d" in name:
+    elif tensor.ndim == 1:
         tensor.add_(torch.randn_like(tensor), alpha=0.3)
-    else:
-        tensor.normal_(0, 0.6 * tensor.shape[-1] ** -0.5)
+    elif "conv1d" in name:
+        tensor.normal_(0, 0.05)
+    else:  # small writes to the residual keep the model well conditioned, so that rounding does not hide a fault
+        gain = 2.0 if "embed_tokens" in name or "lm_head" in name else 1.0
+        gain = 0.1 if any(output in name for output in ("o_proj", "out_proj", "down_proj")) else gain
+        tensor.normal_(0, gain * tensor.shape[-1] ** -0.5)
 
 
 def _mtp_head(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -127,7 +131,9 @@ def _mtp_head(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     layer = next(name for name in tensors if ".self_attn." in name).partition("self_attn")[0]
     head = {name.replace(layer, "mtp.layers.0."): t.clone() for name, t in tensors.items() if name.startswith(layer)}
     hidden = len(head["mtp.layers.0.input_layernorm.weight"])
-    head |= {f"mtp.{norm}.weight": torch.zeros(hidden) for norm in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")}
+    head |= {
+        f"mtp.{norm}.weight": torch.zeros(hidden) for norm in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+    }
     return _experts_one_by_one(head | {"mtp.fc.weight": 0.02 * torch.randn(hidden, 2 * hidden)})
 
 

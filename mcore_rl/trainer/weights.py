@@ -57,13 +57,20 @@ class Weights:
 
     def __init__(self, chunks: Sequence[Any], source: Source) -> None:
         self.rules = {rule.parameter: rule for rule in source.rules}
-        self.shards = [self._match(name, weight, source) for chunk in chunks for name, weight in global_parameters(chunk)]
+        self.shards = [
+            self._match(name, weight, source) for chunk in chunks for name, weight in global_parameters(chunk)
+        ]
         self._originals = {shard.rule.parameter: shard for shard in self.shards if not shard.is_copy}
         # For each parameter and first expert, a rank that holds each TP shard.
         self._holders: dict[str, dict[int, dict[int, int]]] = {name: {} for name in self.rules}
         self._forms: dict[str, tuple[torch.Size, torch.dtype]] = {}
         own = {
-            name: (shard.first_expert, shard.tp.rank() if shard.rule.split else 0, shard.weight.shape, shard.weight.dtype)
+            name: (
+                shard.first_expert,
+                shard.tp.rank() if shard.rule.split else 0,
+                shard.weight.shape,
+                shard.weight.dtype,
+            )
             for name, shard in self._originals.items()
         }
         for rank, held in enumerate(from_all_ranks(own)):
@@ -89,7 +96,9 @@ class Weights:
                     if own is not None and holder == dist.get_rank():
                         by_tp_rank.append(own)
                     else:
-                        by_tp_rank.append(torch.empty(shape, dtype=torch.float32 if fetch else dtype, device=current_device()))
+                        by_tp_rank.append(
+                            torch.empty(shape, dtype=torch.float32 if fetch else dtype, device=current_device())
+                        )
                     if dist.get_world_size() > 1:
                         dist.broadcast(by_tp_rank[-1], holder)
                 yield from assemble(rule, by_tp_rank, first_expert)
