@@ -32,8 +32,27 @@ def check_values(recipe: Recipe) -> None:
         items = value if isinstance(value, list) else [value]
         if value is not None and not all(isinstance(item, str) and item for item in items):
             raise UserError(f"{name} is {value!r}, but must be a file, a glob, a hub data set, or a list of these.")
-    if recipe.rollout.tools is not None:
-        raise UserError("rollout.tools is set, but tool use is not supported. Remove the key.")
+    _check_rl(recipe)
+
+
+def _check_rl(recipe: Recipe) -> None:
+    rollout, algorithm = recipe.rollout, recipe.algorithm
+    if rollout.tools and rollout.environment:
+        raise UserError("rollout.tools and rollout.environment are both set. Keep one: tools are an environment.")
+    if rollout.tools and rollout.max_turns == 1:
+        raise UserError("rollout.tools is set, but with rollout.max_turns=1 no call would be answered. Raise it.")
+    if rollout.max_turns > 1 and not (rollout.tools or rollout.environment):
+        raise UserError("rollout.max_turns is above 1, but nothing answers. Set rollout.tools or rollout.environment.")
+    if algorithm.length_buffer > rollout.max_new_tokens:
+        raise UserError(f"algorithm.length_buffer is above rollout.max_new_tokens ({rollout.max_new_tokens}).")
+    if algorithm.minibatches > recipe.train.batch_size:
+        raise UserError(f"algorithm.minibatches is above the {recipe.train.batch_size} groups of train.batch_size.")
+    if algorithm.reference_reset_every and not algorithm.kl_coef:
+        raise UserError("algorithm.reference_reset_every is set, but there is no reference. Set algorithm.kl_coef.")
+    if algorithm.filter_groups and rollout.n == 1:
+        raise UserError("algorithm.filter_groups would drop every group of one. Raise rollout.n.")
+    if rollout.transport in ("ipc", "host") and not rollout.colocate:
+        raise UserError(f"rollout.transport={rollout.transport} needs rollout.colocate=true.")
 
 
 def require(recipe: Recipe, *names: str) -> None:

@@ -73,6 +73,7 @@ class TrainConfig:
     eps: float = key(1e-8, "Adam's epsilon.", above=0)
     clip_grad: float = key(1.0, "The largest gradient norm; 0 turns clipping off.", min=0)
     router_aux_loss: float = key(0.0, "The weight of the load-balancing loss. config.json's is not used.", min=0)
+    freeze_router: bool = key(False, "Leave the weights of MoE routers as they are.")
     recompute: str = key(
         "none",
         "Activations to compute again in the backward pass: the MLPs' (`selective`), or all (`full`).",
@@ -89,17 +90,67 @@ class TrainConfig:
 @dataclass
 class RolloutConfig:
     n: int = key(8, "Responses to each prompt.", min=1)
-    max_new_tokens: int = key(1024, "The most tokens in a response.", min=1)
+    max_new_tokens: int = key(1024, "The most tokens after the prompt, tool results included.", min=1)
     temperature: float = key(1.0, "Used by the sampler and the trainer alike.", min=0.01)
-    max_turns: int = key(1, "Assistant turns in an episode. Only 1 is supported.", min=1, max=1)
-    max_staleness: int = key(0, "Steps by which a sample may lag the trainer. Only 0 is supported.", min=0, max=0)
-    tools: str | None = key(None, "Tools for the model to call. Not supported.")
+    max_turns: int = key(1, "The most assistant turns in an episode.", min=1)
+    max_staleness: int = key(0, "Steps by which a sample may lag the trainer; above 0 the two run at once.", min=0)
+    environment: str | None = key(None, "`path/to/file.py:Class`, an environment that answers the model's turns.")
+    tools: str | None = key(None, "`path/to/file.py:NAME`, a list of typed functions; verl's tool YAML; `calculator`.")
+    tool_timeout: float = key(30.0, "Seconds for one tool call.", above=0)
+    tool_output_chars: int = key(4000, "A longer tool result is cut, with a note that says so.", min=1)
+    colocate: bool = key(True, "Engines share the trainer's GPUs. If false, they have their own.")
+    engines: int | None = key(None, "Default: one on every `tp` GPUs if colocated; otherwise, and on CPU, 1.", min=1)
     tp: int = key(1, "Tensor-parallel ranks of an engine.", min=1)
     gpu_memory: float = key(0.5, "The share of a GPU that an engine holds while awake.", above=0, max=1)
-    max_sequences: int = key(256, "The most responses that an engine generates at once.", min=1)
+    sleep: bool = key(True, "A colocated engine frees its memory during updates, unless `max_staleness` is set.")
+    offload: bool | None = key(None, "Keep optimizer state on the host while engines are awake. Default: if needed.")
+    max_sequences: int = key(512, "The most responses that an engine generates at once.", min=1)
     cuda_graphs: bool = key(True, "Decode with CUDA graphs: faster, after a slower start.")
+    prefix_cache: bool = key(True, "Let an engine reuse the prompt's cache within a group and between turns.")
+    engine_args: dict[str, Any] = key({}, "Further arguments for vLLM's `AsyncEngineArgs`.")
+    transport: str = key(
+        "auto",
+        "How weights reach the engines. `auto`: `ipc`, or else `host`, if colocated; `broadcast` if not.",
+        choices=("auto", "ipc", "host", "broadcast"),
+    )
     bucket_mib: float = key(512.0, "The size of the buffer through which weights reach the engines.", above=0)
     max_logprob_diff: float = key(0.5, "Stop when `rollout/logprob_diff_mean` passes this.", above=0)
+    max_restarts: int = key(3, "How often in a run a dead engine is replaced.", min=0)
+
+
+@dataclass
+class AlgorithmConfig:
+    advantage: str = key("grpo", "`grpo`, `dr_grpo`, `rloo`, `reinforce++`, `reinforce++_baseline`, or `file.py:name`.")
+    loss: str = key("ppo", "`ppo`, `gspo`, `cispo`, or `file.py:name`.")
+    clip_low: float = key(0.2, "The ratio is clipped from 1 - this.", min=0)
+    clip_high: float = key(0.2, "The ratio is clipped up to 1 + this.", min=0)
+    dual_clip: float = key(3.0, "In `ppo`, the largest ratio that a negative advantage sees.", above=1)
+    aggregation: str | None = key(
+        None,
+        "How token losses are averaged. Default: `token-mean`; for `gspo`, `seq-mean-token-mean`.",
+        choices=("token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"),
+    )
+    gamma: float = key(1.0, "The discount per token.", min=0, max=1)
+    entropy_bonus: float = key(0.0, "The weight of the entropy, which is subtracted from the loss.")
+    kl_coef: float = key(0.0, "The weight of the KL to the reference. At 0 there is no reference.", min=0)
+    kl_in: str = key("loss", "Where the KL term goes.", choices=("loss", "reward"))
+    kl_estimator: str | None = key(None, "Default: `k3` in the loss, `k1` in the reward.", choices=("k1", "k2", "k3"))
+    reference_reset_every: int | None = key(None, "Steps after which the policy becomes the reference.", min=1)
+    minibatches: int = key(1, "Updates into which a step's groups are divided.", min=1)
+    epochs: int = key(1, "Passes over a step's episodes.", min=1)
+    filter_groups: bool = key(False, "Replace groups whose scores are all equal by further prompts.")
+    max_refills: int = key(8, "The most such replacements in a step, in multiples of `train.batch_size`.", min=0)
+    length_buffer: int = key(0, "The last tokens before `rollout.max_new_tokens`, which are penalised.", min=0)
+    length_penalty: float = key(1.0, "The penalty for using the whole of `length_buffer`.", min=0)
+    correction: str | None = key(
+        None,
+        "Importance weights for the sampler's gap. Default: `truncate` with `rollout.max_staleness`, else `none`.",
+        choices=("none", "truncate", "mask"),
+    )
+    correction_level: str = key("token", "What gets one weight.", choices=("token", "sequence"))
+    correction_max: float = key(2.0, "Larger weights are capped (`truncate`) or zeroed (`mask`).", min=1)
+    correction_min: float = key(0.5, "`mask` also zeroes smaller weights.", min=0, max=1)
+    router_replay: bool = key(False, "Train each token on the experts that the sampler chose for it.")
 
 
 @dataclass
@@ -112,12 +163,28 @@ class ValidationConfig:
 
 @dataclass
 class RewardConfig:
-    function: str = key("gsm8k", "A built-in name, or `path/to/file.py:function`.")
+    function: Any = key("gsm8k", "A built-in name, `path/to/file.py:function`, or a mapping of these to weights.")
+    by_source: dict[str, Any] = key({}, "For a `data_source`, what to use in place of `function`.")
+    timeout: float = key(300.0, "Seconds for one call.", above=0)
+    on_error: str = key(
+        "error",
+        "After an exception or a time-out: stop, `drop` the episode, or score it `zero`. Both are counted.",
+        choices=("error", "drop", "zero"),
+    )
+    concurrency: int = key(32, "The most calls of one function at once.", min=1)
+    processes: bool = key(False, "Call plain functions in processes, which a time-out ends, rather than threads.")
 
 
 @dataclass
 class RayConfig:
     address: str | None = key(None, "A running cluster to join. Default: start a private one on loopback.")
+    timeline: bool = key(False, "Write Ray's trace of the run to `timeline.json`.")
+
+
+@dataclass
+class LoggingConfig:
+    tensorboard: bool = key(True, "Also write the metrics to `tensorboard/`.")
+    wandb_project: str | None = key(None, "Also send the metrics to this Weights & Biases project.")
 
 
 @dataclass
@@ -133,7 +200,9 @@ class Recipe:
     train: TrainConfig = field(default_factory=TrainConfig)
     output: str = key("", "The run folder. Running again with the same one resumes.")
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
     validation: ValidationConfig = field(default_factory=ValidationConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
     ray: RayConfig = field(default_factory=RayConfig)
+    logging: LoggingConfig = field(default_factory=LoggingConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)

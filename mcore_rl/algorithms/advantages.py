@@ -1,0 +1,89 @@
+"""From rewards to advantages. Tensors are [episodes, tokens]: each episode's sampled tokens, then padding."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from mcore_rl.recipe.schema import AlgorithmConfig
+
+
+@dataclass
+class Rewarded:
+    rewards: torch.Tensor
+    """Zero on padding. An episode's score lies on its last token."""
+    mask: torch.Tensor
+    groups: torch.Tensor
+    """[episodes], equal for those of one prompt."""
+    values: torch.Tensor | None = None
+    """The critic's estimate before each token."""
+
+
+Estimator = Callable[[Rewarded, AlgorithmConfig], torch.Tensor]
+"""Returns [episodes, tokens], or [episodes] for one advantage to an episode."""
+
+
+def grpo(batch: Rewarded, config: AlgorithmConfig) -> torch.Tensor:
+    centred, sizes = _centred(batch)
+    deviation = (_group_sums(centred.square(), batch.groups) / (sizes - 1)).sqrt()
+    return centred / (torch.where(sizes > 1, deviation, 1) + 1e-6)
+
+
+def dr_grpo(batch: Rewarded, config: AlgorithmConfig) -> torch.Tensor:
+    return _centred(batch)[0]
+
+
+def rloo(batch: Rewarded, config: AlgorithmConfig) -> torch.Tensor:
+    centred, sizes = _centred(batch)
+    return centred * sizes / (sizes - 1).clamp(min=1)
+
+
+def reinforce(batch: Rewarded, config: AlgorithmConfig) -> torch.Tensor:
+    return whiten(discounted(batch.rewards, config.gamma), batch.mask)
+
+
+def reinforce_baseline(batch: Rewarded, config: AlgorithmConfig) -> torch.Tensor:
+    return whiten(_centred(batch)[0][:, None].expand_as(batch.mask), batch.mask)
+
+
+ESTIMATORS: dict[str, Estimator] = {
+    "grpo": grpo,
+    "dr_grpo": dr_grpo,
+    "rloo": rloo,
+    "reinforce++": reinforce,
+    "reinforce++_baseline": reinforce_baseline,
+}
+
+
+def discounted(values: torch.Tensor, factor: float) -> torch.Tensor:
+    """At each token, the sum of what lies there and later, each further token times `factor` again."""
+    total, reach = values.clone(), 1
+    while reach < total.shape[1]:  # each round doubles the stretch that a sum covers
+        total[:, :-reach] += factor**reach * total[:, reach:]
+        reach *= 2
+    return total
+
+
+def whiten(values: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    real = values[mask]
+    variance = real.var() if len(real) > 1 else real.new_zeros(())
+    return (values - real.mean()) * torch.rsqrt(variance + 1e-8)
+
+
+def length_penalty(length: int, limit: int, buffer: int, factor: float) -> float:
+    """DAPO's: it grows from 0 to `factor` over the last `buffer` tokens before `limit`."""
+    return min(0.0, -factor * (length - (limit - buffer)) / buffer) if buffer else 0.0
+
+
+def _group_sums(values: torch.Tensor, groups: torch.Tensor) -> torch.Tensor:
+    return values.new_zeros(int(groups.max()) + 1).index_add_(0, groups, values)[groups]
+
+
+def _centred(batch: Rewarded) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each episode's reward less its group's mean, and the size of its group. A group of one keeps its reward."""
+    totals = batch.rewards.sum(1)
+    sizes = _group_sums(torch.ones_like(totals), batch.groups)
+    # Measured from the group's best, equal rewards give exactly zero, however their mean would round.
+    best = totals.new_zeros(int(batch.groups.max()) + 1)
+    shifted = totals - best.scatter_reduce_(0, batch.groups, totals, "amax", include_self=False)[batch.groups]
+    return torch.where(sizes > 1, shifted - _group_sums(shifted, batch.groups) / sizes, totals), sizes

@@ -1,0 +1,96 @@
+"""The whole RL loss: a surrogate, corrected for the sampler's gap, with the entropy and KL terms."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from mcore_rl.algorithms.loss import LossTerms, TargetData
+from mcore_rl.algorithms.surrogates import SURROGATES, Surrogate, Tokens, kl
+from mcore_rl.recipe.schema import AlgorithmConfig
+from mcore_rl.user_code import absolute, resolve
+
+
+def with_defaults(config: AlgorithmConfig, stale: bool = False) -> AlgorithmConfig:
+    """Settles the keys whose default depends on others. `stale` says that samples may come from an older policy."""
+    return replace(
+        config,
+        loss=absolute(config.loss),
+        aggregation=config.aggregation or ("seq-mean-token-mean" if config.loss == "gspo" else "token-mean"),
+        kl_estimator=config.kl_estimator or ("k3" if config.kl_in == "loss" else "k1"),
+        correction=config.correction or ("truncate" if stale else "none"),
+    )
+
+
+@dataclass
+class PolicyLoss:
+    """Reads `advantages` of the samples' `target_data` and, where they apply, three kinds of log-probabilities.
+
+    Without `old_logprobs` the policy has not been updated since it sampled. `rollout_logprobs` serve the
+    correction, and `reference_logprobs` the KL term.
+    """
+
+    config: AlgorithmConfig
+
+    def __post_init__(self) -> None:
+        self.config = with_defaults(self.config)
+
+    @property
+    def surrogate(self) -> Surrogate:
+        return resolve("algorithm.loss", self.config.loss, SURROGATES)
+
+    @property
+    def token_wise(self) -> bool:
+        if self.config.correction != "none" and self.config.correction_level == "sequence":
+            return False
+        return self.config.loss in ("ppo", "cispo") or getattr(self.surrogate, "token_wise", False)
+
+    @property
+    def needs_advantage(self) -> bool:
+        """Whether a token without advantage is sure to have no gradient."""
+        return self.config.loss in SURROGATES and not self.config.entropy_bonus and not self._has_kl
+
+    @property
+    def _has_kl(self) -> bool:
+        return self.config.kl_coef > 0 and self.config.kl_in == "loss"
+
+    def __call__(self, logprobs: torch.Tensor, entropy: torch.Tensor, data: TargetData) -> LossTerms:
+        config = self.config
+        tokens = Tokens(logprobs, data.get("old_logprobs", logprobs.detach()), data["advantages"], data["episode"])
+        losses, clipped = self.surrogate(tokens, config)
+        reported = {"pg_clipfrac": clipped, "ppo_kl": -tokens.log_ratio, "entropy": entropy}
+        if config.correction != "none":
+            weights, bounded = correction(tokens, data["rollout_logprobs"], config)
+            losses = losses * weights
+            reported |= {"correction_weight": weights, "correction_clipfrac": bounded}
+        reported["pg_loss"] = losses
+        if config.entropy_bonus:
+            losses = losses - config.entropy_bonus * entropy
+        if self._has_kl:
+            reported["kl_loss"] = kl(logprobs, data["reference_logprobs"], str(config.kl_estimator))
+            losses = losses + config.kl_coef * reported["kl_loss"]
+        return losses, reported
+
+
+def correction(tokens: Tokens, sampled: torch.Tensor, config: AlgorithmConfig) -> tuple[torch.Tensor, torch.Tensor]:
+    """Importance weights from the sampler's policy to the trainer's, and whether a bound changed them."""
+    gap = tokens.old_logprobs - sampled
+    raw = (tokens.episode_sums(gap) if config.correction_level == "sequence" else gap).clamp(-20, 20).exp()
+    if config.correction == "truncate":
+        weights = raw.clamp(max=config.correction_max)
+    else:
+        weights = raw * ((raw >= config.correction_min) & (raw <= config.correction_max))
+    return weights, weights != raw
+
+
+def token_weights(aggregation: str, lengths: Sequence[int], max_new_tokens: int) -> np.ndarray:
+    """For each episode of a mini-batch, with `lengths` sampled tokens, the weight of each of its tokens."""
+    sizes = np.asarray(lengths, dtype=float)
+    divisors = {
+        "token-mean": sizes.sum(),
+        "seq-mean-token-sum": len(sizes),
+        "seq-mean-token-mean": len(sizes) * sizes,
+        "seq-mean-token-sum-norm": len(sizes) * max_new_tokens,
+    }
+    return np.ones(len(sizes)) / divisors[aggregation]

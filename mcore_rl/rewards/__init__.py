@@ -1,0 +1,1 @@
+"""Scoring responses: built-in rewards, and the calling of any reward function."""

@@ -1,0 +1,95 @@
+"""A recipe's rewards: chosen by data source, mixed by weight, with its policy for failures."""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Iterable, Mapping, Sequence
+from typing import Any
+
+from mcore_rl.data.prompt import Prompt
+from mcore_rl.errors import RunError, UserError, suggest
+from mcore_rl.logs import log
+from mcore_rl.recipe.schema import RewardConfig
+from mcore_rl.rewards.built_in import gsm8k_truth
+from mcore_rl.rewards.function import RewardFunction, Score
+
+Response = Mapping[str, Any]
+
+
+class Scorer:
+    def __init__(self, config: RewardConfig) -> None:
+        self._config = config
+        self._functions: dict[str, RewardFunction] = {}
+        self._default = self._mix("reward.function", config.function)
+        self._by_source = {name: self._mix(f"reward.by_source.{name}", mix) for name, mix in config.by_source.items()}
+        self._warned = False
+
+    def check(self, prompts: Iterable[Prompt]) -> None:
+        """Refuse rows that a built-in reward could never score."""
+        sources = set()
+        for prompt in prompts:
+            sources.add(prompt.data_source)
+            mix = self._by_source.get(prompt.data_source, self._default)
+            for name in mix.keys() & {"gsm8k", "math", "exact"}:
+                try:
+                    if prompt.ground_truth is None:
+                        raise ValueError("it has no ground truth (`answer`, or `reward_model.ground_truth`)")
+                    if name == "gsm8k":
+                        gsm8k_truth(prompt.ground_truth)
+                except ValueError as error:
+                    raise UserError(
+                        f"{prompt.origin}: the {name} reward cannot score this row, as {error}. "
+                        "Mend the row, or set reward.function."
+                    ) from None
+        for name in self._by_source.keys() - sources:
+            log.warning(f"reward.by_source has {name!r}, but no row has that data_source. {suggest(name, sources)}")
+
+    async def score_group(self, prompt: Prompt, responses: Sequence[Awaitable[Response]]) -> list[Score]:
+        """Each response, a future, is scored when it is ready. Only a batched function waits for them all."""
+        mix = self._by_source.get(prompt.data_source, self._default)
+        by_function = await asyncio.gather(*(self._scores(name, prompt, responses) for name in mix))
+        scores = []
+        for parts in zip(*by_function, strict=True):
+            if failure := next((part.failure for part in parts if part.failure), None):
+                scores.append(Score(failure=failure))
+                continue
+            details = {name: value for part in parts for name, value in part.details.items()}
+            if len(mix) > 1:
+                details |= {name.rpartition(":")[2]: part.value for name, part in zip(mix, parts, strict=True)}
+            total = sum(weight * part.value for weight, part in zip(mix.values(), parts, strict=True))
+            scores.append(Score(total, details))
+        return scores
+
+    def close(self) -> None:
+        for function in self._functions.values():
+            function.close()
+
+    async def _scores(self, name: str, prompt: Prompt, responses: Sequence[Awaitable[Response]]) -> list[Score]:
+        function = self._functions[name]
+
+        async def score(batch: Sequence[Awaitable[Response]]) -> list[Score]:
+            scores = await function(await asyncio.gather(*batch))
+            if failure := scores[0].failure:
+                self._report(f"{failure}, on {prompt.origin}.")
+            return scores
+
+        batches = [responses] if function.batched else [[response] for response in responses]
+        return [one for scores in await asyncio.gather(*map(score, batches)) for one in scores]
+
+    def _report(self, failure: str) -> None:
+        if self._config.on_error == "error":
+            raise RunError(f"{failure} Mend it, or set reward.on_error to drop or zero.")
+        if not self._warned:
+            self._warned = True
+            log.warning(f"{failure} Further failures are counted in reward/failures, and named in rollouts/.")
+
+    def _mix(self, key: str, setting: Any) -> dict[str, float]:
+        mix = {setting: 1.0} if isinstance(setting, str) else setting
+        if not isinstance(mix, dict) or not mix or not all(_is_term(*term) for term in mix.items()):
+            raise UserError(f"{key} is {setting!r}, but must be a name, or names with weights: {{gsm8k: 1, format: 0.1}}.")
+        for name in mix.keys() - self._functions.keys():
+            self._functions[name] = RewardFunction(key, name, self._config)
+        return mix
+
+
+def _is_term(name: Any, weight: Any) -> bool:
+    return isinstance(name, str) and type(weight) in (int, float) and math.isfinite(weight)
