@@ -1,0 +1,1 @@
+"""Moving the trainer's weights into the engines, and proving that they arrived."""

@@ -1,0 +1,75 @@
+"""The engine's side, as one of vLLM's weight transfer engines."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.distributed.weight_transfer.base import WeightTransferEngine
+
+from mcore_rl.rollout.sync.buckets import Piece, SyncError, Unpacker, used_bytes
+from mcore_rl.rollout.sync.channels import CHANNELS
+
+
+@dataclass
+class Opening:
+    transport: str
+    options: dict[str, Any]
+    offers: dict[str, Any]
+    first_rank: int
+    shapes: dict[str, list[int]]
+    """Of every tensor that an update has to bring, under the trainer's names."""
+    renamed: dict[str, str]
+
+
+@dataclass
+class Bucket:
+    slot: int
+    manifest: list[Any]
+
+
+class Receiver(WeightTransferEngine):
+    """vLLM drops names that it does not know in silence. So all weights are first set to NaN, and none may be left."""
+
+    init_info_cls, update_info_cls = Opening, Bucket
+
+    def init_transfer_engine(self, opening: Opening) -> None:
+        self._opening = opening
+        self._channel = CHANNELS[opening.transport](device=self.device, **opening.options)
+        self._channel.accept(opening.offers, opening.first_rank + get_tensor_model_parallel_rank())
+
+    @torch.no_grad()
+    def start_weight_update(self) -> None:
+        self._unpacker, self._buckets = Unpacker(self._opening.shapes), self._channel.buckets()
+        for weight in self._weights().values():
+            weight.fill_(torch.nan)
+
+    def update_weights(self, update: dict[str, Any]) -> None:
+        self.receive_weights(Bucket(**update))
+        self._channel.wait()
+
+    @torch.no_grad()
+    def receive_weights(self, bucket: Bucket) -> None:
+        data = self._buckets[bucket.slot, : used_bytes([Piece(*entry) for entry in bucket.manifest])]
+        self._channel.fetch(bucket.slot, data)
+        if tensors := self._unpacker.unpack(data, bucket.manifest):
+            self.model.load_weights((self._opening.renamed.get(name, name), tensor) for name, tensor in tensors)
+
+    @torch.no_grad()
+    def finish_weight_update(self) -> None:
+        del self._buckets
+        self._unpacker.finish()
+        weights = self._weights()
+        sums = torch.stack([weight.sum(dtype=torch.float32) for weight in weights.values()])
+        if spoilt := [name for name, bad in zip(weights, sums.isnan().tolist(), strict=True) if bad]:
+            raise SyncError(f"{len(spoilt)} of vLLM's weights were not set, or set to NaN: {', '.join(spoilt[:5])}")
+
+    def shutdown(self) -> None:
+        vars(self).pop("_channel", None)
+
+    @staticmethod
+    def trainer_send_weights(*_: Any, **__: Any) -> None:
+        raise TypeError("The trainer's side is mcore_rl.rollout.sync.sender.Sender.")
+
+    def _weights(self) -> dict[str, torch.Tensor]:
+        return {name: weight for name, weight in self.model.named_parameters() if weight.is_floating_point()}

@@ -1,0 +1,19 @@
+"""vLLM's official wheel holds its CPU backend's Python, but not that backend's compiled operators.
+
+This platform plugin supplies them in plain torch, so that the real scheduler, models and sampler run without a GPU.
+vLLM finds it through an entry point. It acts only where `apply` was called, and in that process's children.
+"""
+
+import os
+
+SWITCH = "MCORE_RL_VLLM_CPU"
+
+
+def apply() -> None:
+    """Call before vLLM is imported."""
+    os.environ |= {SWITCH: "1", "TORCH_COMPILE_DISABLE": "1", "VLLM_USE_V2_MODEL_RUNNER": "0"}
+    os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+
+
+def register() -> str | None:
+    return f"{__name__}.platform.TorchCpuPlatform" if os.environ.get(SWITCH) == "1" else None

@@ -1,0 +1,108 @@
+"""The CPU backend's operators in plain torch, with the signatures that vLLM calls.
+
+N requests, L new tokens of one request, T tokens of all, H heads, D a head's width.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+def fill_slots(starts: Tensor, positions: Tensor, block_table: Tensor, slots: Tensor, block_size: int) -> None:
+    requests = torch.repeat_interleave(starts.diff().long())
+    positions = positions[: len(requests)]
+    slots[: len(requests)] = block_table[requests, positions // block_size] * block_size + positions % block_size
+
+
+def cpu_attn_reshape_and_cache(
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor, *_: Any, **__: Any
+) -> None:
+    """A cache is [blocks, H, block size, D]."""
+    used = torch.nonzero(slots >= 0)[:, 0]
+    blocks, places = slots[used] // key_cache.shape[2], slots[used] % key_cache.shape[2]
+    key_cache[blocks, :, places], value_cache[blocks, :, places] = key[used], value[used]
+
+
+def cpu_attention_with_kv_cache(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    output: Tensor,
+    query_start_loc: Tensor,
+    seq_lens: Tensor,
+    scale: float,
+    block_table: Tensor,
+    **_: Any,
+) -> None:
+    """Causal attention over the whole context."""
+    block_size = key_cache.shape[2]
+    for requests, tokens in _of_equal_length(query_start_loc):
+        lengths = seq_lens[requests, None].long()
+        span = torch.arange(int(lengths.max()))
+        positions = span.minimum(lengths - 1)  # beyond a request's end the cache may hold NaN
+        blocks = block_table[requests].long().gather(1, positions // block_size)
+        keys, values = (cache[blocks, :, positions % block_size] for cache in (key_cache, value_cache))
+        own = lengths - tokens.shape[1] + torch.arange(tokens.shape[1])
+        inputs = (tensor.transpose(1, 2).float() for tensor in (query[tokens], keys, values))
+        visible = span <= own[:, None, :, None]
+        mixed = functional.scaled_dot_product_attention(*inputs, visible, scale=scale, enable_gqa=True)  # type: ignore
+        output[tokens] = mixed.transpose(1, 2).to(output.dtype)
+
+
+def fused_gdn_gating_cpu(A_log: Tensor, a: Tensor, b: Tensor, dt_bias: Tensor) -> tuple[Tensor, Tensor]:
+    log_decay = -A_log.float().exp() * functional.softplus(a.float() + dt_bias.float())
+    return log_decay[None], b.float().sigmoid()[None]
+
+
+def chunk_gated_delta_rule_cpu(
+    query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, initial_state: Tensor, cu_seqlens: Tensor, **_: Any
+) -> tuple[Tensor, Tensor]:
+    """Token by token. Inputs are [1, T, H, ...], and states [N, H, key width, value width]."""
+    repeats = value.shape[2] // key.shape[2]
+    query, key = (_unit(tensor[0].float()).repeat_interleave(repeats, 1) for tensor in (query, key))
+    output, states = torch.empty(value.shape[1:]), initial_state.to(torch.float32, copy=True)
+    for requests, tokens in _of_equal_length(cu_seqlens):
+        state = states[requests]
+        for at in tokens.T:
+            state *= g[0, at, :, None, None].exp()
+            error = value[0, at, :, None].float() - key[at, :, None] @ state
+            state.addcmul_(key[at, :, :, None], beta[0, at, :, None, None] * error)
+            output[at] = (query[at, :, None] @ state)[:, :, 0] * key.shape[-1] ** -0.5
+        states[requests] = state
+    return output[None].to(value.dtype), states
+
+
+def fused_sigmoid_gating_delta_rule_update_cpu(
+    A_log: Tensor,
+    dt_bias: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    initial_state_source: Tensor,
+    initial_state_indices: Tensor,
+    cu_seqlens: Tensor,
+    **_: Any,
+) -> Tensor:
+    """One token of each request. Returns [N, 1, H, D]."""
+    rows = initial_state_indices.long()
+    gates = fused_gdn_gating_cpu(A_log, a, b, dt_bias)
+    output, states = chunk_gated_delta_rule_cpu(q, k, v, *gates, initial_state_source[rows], cu_seqlens)
+    initial_state_source[rows] = states.to(initial_state_source.dtype)
+    return output.transpose(0, 1)
+
+
+def _unit(vectors: Tensor) -> Tensor:
+    return vectors * torch.rsqrt(vectors.square().sum(-1, keepdim=True) + 1e-6)
+
+
+def _of_equal_length(starts: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Requests [N] with the same count of new tokens, and the places [N, L] of those."""
+    counts = starts.diff()
+    for count in counts[counts > 0].unique().tolist():
+        requests = torch.nonzero(counts == count)[:, 0]
+        yield requests, starts[requests, None].long() + torch.arange(count)
