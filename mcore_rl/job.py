@@ -3,6 +3,7 @@
 import math
 import signal
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -19,6 +20,7 @@ from mcore_rl.logs import log
 from mcore_rl.recipe import Recipe, require
 from mcore_rl.recipe.layout import resolve_layout
 from mcore_rl.run_folder import RunFolder
+from mcore_rl.trackers import check_trackers, tracking
 from mcore_rl.trainer.schedule import learning_rate
 
 
@@ -74,7 +76,10 @@ class Job[D: Dataset]:
             log.info(f"Resuming after step {self.step} of {self.total_steps}.")
         previous = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "terminated", True))
         try:
-            with tqdm(total=self.total_steps, initial=self.step, unit="step", disable=not self.main) as self._bar:
+            with (
+                tracking(self.recipe, self.folder.path, self.step + 1) if self.main else nullcontext() as self._track,
+                tqdm(total=self.total_steps, initial=self.step, unit="step", disable=not self.main) as self._bar,
+            ):
                 while self.step < self.total_steps:
                     self.step += 1
                     yield self.order.take(self.recipe.train.batch_size)
@@ -92,8 +97,10 @@ class Job[D: Dataset]:
     def end_step(self, trainer: Saves, metrics: dict[str, float], shown: list[str], stop: bool) -> None:
         """Record the step, and save and export as the recipe asks. With `stop`, save and raise Stopped."""
         train = self.recipe.train
-        if self.main:
-            self.folder.record(self.step, metrics | {"train/skipped_steps": self.skipped})
+        if self._track:
+            metrics = metrics | {"train/skipped_steps": self.skipped}
+            self.folder.record(self.step, metrics)
+            self._track(self.step, metrics)
             self._bar.set_postfix({name: f"{metrics[name]:.4g}" for name in shown}, refresh=False)
             self._bar.update()
         if self.skipped_in_a_row >= train.max_skipped_steps:
@@ -119,8 +126,11 @@ class Job[D: Dataset]:
 def prepare[D: Dataset](recipe: Recipe, command: str, load: Callable[..., D], devices: int | None) -> Job[D]:
     """Check the model, the layout and every data row. Nothing is written to the output folder."""
     require(recipe, "model.path", "data.train", "output")
+    check_trackers(recipe)
     source = open_model(recipe.model.path)
     recipe = replace(recipe, parallel=resolve_layout(recipe.parallel, source.model, devices))
+    if recipe.train.freeze_router and not source.model.moe:
+        raise UserError("train.freeze_router is set, but the model has no router.")
     if recipe.train.router_aux_loss and not source.model.moe:
         raise UserError("train.router_aux_loss is set, but the model has no router. Set it to 0.")
     renderer = Renderer.load(source.folder, recipe.data, recipe.model.trust_remote_code)

@@ -20,7 +20,7 @@ from mcore_rl.recipe import Recipe, dump_recipe
 
 VERSION = 1
 MARKER = "run.json"
-OURS = ("hf", "checkpoints", "exports", "rollouts", "metrics.jsonl")
+OURS = ("hf", "checkpoints", "exports", "rollouts", "references", "metrics.jsonl")
 
 
 @dataclass
@@ -29,6 +29,16 @@ class RunFolder:
 
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step}"
+
+    def rollouts(self, step: int) -> Path:
+        return self.path / "rollouts" / f"step-{step}.jsonl"
+
+    def reference(self, step: int) -> Path:
+        return self.path / "references" / f"step-{step}"
+
+    def references(self) -> list[int]:
+        """The steps after which the policy became the reference, as far as a resume may need them."""
+        return _steps(self.path / "references")
 
     def saved_steps(self) -> list[int]:
         return _steps(self.path / "checkpoints")
@@ -81,7 +91,9 @@ class RunFolder:
             log.warning(f"Steps {step + 1} to {lines[-1]['step']} ran but were not saved, so they run again.")
         _replace(self.path / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in kept))
         for later in (later for later in _steps(self.path / "rollouts") if later > step):
-            (self.path / "rollouts" / f"step-{later}.jsonl").unlink()
+            self.rollouts(later).unlink()
+        for later in (later for later in self.references() if later > step):
+            remove(self.reference(later))
         for unfinished in (*self.path.glob("*/.step-*.partial"), *self.path.glob("*/.step-*.deleted")):
             shutil.rmtree(unfinished)
 

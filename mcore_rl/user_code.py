@@ -22,7 +22,9 @@ def resolve(key: str, name: str, built_in: Mapping[str, Any], default: str | Non
         file, attribute = name, default
     if not file:
         known = f"one of {', '.join(built_in)} or " if built_in else ""
-        raise UserError(f"{key} is {name!r}, but must be {known}path/to/file.py:name. {suggest(name, built_in)}".strip())
+        raise UserError(
+            f"{key} is {name!r}, but must be {known}path/to/file.py:name. {suggest(name, built_in)}".strip()
+        )
     module = _import_file(key, Path(file).expanduser().absolute())
     if not hasattr(module, attribute):
         public = [name for name in vars(module) if not name.startswith("_")]

@@ -86,6 +86,10 @@ class PromptDataset(Dataset):
         tokens = arrays["tokens"][self.cache.span("sample_ends", index)].tolist()
         return Prompt(row=int(arrays["numbers"][index]), tokens=tokens, **record)
 
+    @property
+    def longest(self) -> int:
+        return int(np.diff(self.cache.arrays["sample_ends"], prepend=0).max())
+
     def __iter__(self) -> Iterator[Prompt]:
         return (self[index] for index in range(len(self)))
 

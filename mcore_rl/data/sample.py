@@ -18,6 +18,8 @@ class Sample:
     episode: int | None = None
     group: int | None = None
     policy_version: int | None = None
+    routes: np.ndarray | None = None
+    """[tokens from the first on, layers, top k]: experts to use in place of the routers' choice."""
 
     def __post_init__(self) -> None:
         self.tokens = np.asarray(self.tokens, dtype=np.int64)

@@ -19,7 +19,10 @@ from mcore_rl.model.pack import Balance, Pack
 class SoftmaxRouter(Router):
     def forward(self, hidden: torch.Tensor, *_: Any, packed_seq_params: Pack, **__: Any) -> tuple[torch.Tensor, ...]:
         """Each token's weight for every expert, and whether it goes there: both [T, E]."""
-        probabilities, weights, chosen = self.routing(F.linear(hidden.squeeze(1), self.weight))
+        replayed = packed_seq_params.routes
+        if replayed is not None:  # Megatron counts mixers and MLPs as layers, from 1
+            replayed = share(share(replayed[:, self.layer_number // 2 - 1], self.cp_group), self.tp_group)
+        probabilities, weights, chosen = self.routing(F.linear(hidden.squeeze(1), self.weight), replayed)
         routed = torch.zeros_like(probabilities, dtype=torch.bool).scatter_(1, chosen, True)
         if balance := packed_seq_params.balance:
             loss = self._balance_loss(probabilities, routed, balance, len(packed_seq_params.segments.lengths))
@@ -27,9 +30,14 @@ class SoftmaxRouter(Router):
             weights = MoEAuxLossAutoScaler.apply(weights, loss)
         return torch.zeros_like(probabilities).scatter(1, chosen, weights), routed
 
-    def routing(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    def routing(
+        self, logits: torch.Tensor, replayed: torch.Tensor | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         probabilities = logits.softmax(-1, dtype=torch.float32)
         weights, chosen = probabilities.topk(self.config.moe_router_topk, dim=-1)
+        if replayed is not None:
+            chosen = torch.where(replayed >= 0, replayed, chosen)
+            weights = probabilities.gather(1, chosen)
         if not self.config.moe_router_pre_softmax:
             weights = weights / weights.sum(-1, keepdim=True)
         return probabilities, weights, chosen

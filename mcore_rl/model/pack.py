@@ -31,3 +31,5 @@ class Pack(PackedSeqParams):
     sin: torch.Tensor
     """[T, rotating pairs], for all tokens of the micro-batch."""
     balance: Balance | None = None
+    routes: torch.Tensor | None = None
+    """[T, layers, top k]: the experts to replay; -1 where the router is to choose."""

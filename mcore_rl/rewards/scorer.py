@@ -85,7 +85,9 @@ class Scorer:
     def _mix(self, key: str, setting: Any) -> dict[str, float]:
         mix = {setting: 1.0} if isinstance(setting, str) else setting
         if not isinstance(mix, dict) or not mix or not all(_is_term(*term) for term in mix.items()):
-            raise UserError(f"{key} is {setting!r}, but must be a name, or names with weights: {{gsm8k: 1, format: 0.1}}.")
+            raise UserError(
+                f"{key} is {setting!r}, but must be a name, or names with weights: {{gsm8k: 1, format: 0.1}}."
+            )
         for name in mix.keys() - self._functions.keys():
             self._functions[name] = RewardFunction(key, name, self._config)
         return mix

@@ -1,8 +1,12 @@
-"""The connection to Ray, and calls to its actors."""
+"""The connection to Ray, and calls to its actors.
+
+Ray reads its switches on import, so every module imports it only where it is used.
+"""
 
 import ipaddress
 import logging
 import os
+import sys
 import tempfile
 from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager
@@ -12,7 +16,11 @@ from unittest.mock import patch
 
 from mcore_rl.errors import RunError, UserError
 
-QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
+QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+}
 LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 """Despite its name it holds on Linux too. Without it, Ray swaps 127.0.0.1 for the machine's outward address."""
 
@@ -28,7 +36,11 @@ def is_loopback(host: str) -> bool:
 def connected(address: str | None, gpus: int = 0) -> Iterator[None]:
     """Join the cluster at `address`, or start a private one. Whatever this run started ends with the block."""
     local = address is None or is_loopback(address.rpartition(":")[0])
-    os.environ |= QUIET | (LOOPBACK if local else {})  # Ray reads these on import
+    if local and "ray" in sys.modules and any(os.environ.get(name) != value for name, value in LOOPBACK.items()):
+        raise UserError(
+            "Ray is already imported, and would listen widely. Set RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 first."
+        )
+    os.environ |= QUIET | (LOOPBACK if local else {})
     import ray
 
     options: dict[str, Any] = {"logging_level": logging.ERROR} | ({"_node_ip_address": "127.0.0.1"} if local else {})
@@ -63,6 +75,12 @@ def _start(home: str, gpus: int, options: dict[str, Any]) -> None:
             runtime_env={"env_vars": {"HOME": real_home}},
             **options,
         )
+
+
+def write_timeline(path: Path) -> None:
+    import ray
+
+    ray.timeline(str(path))
 
 
 async def result[T](call: Awaitable[T]) -> T:

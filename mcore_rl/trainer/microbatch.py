@@ -29,24 +29,39 @@ class MicroBatch:
     targets: torch.Tensor
 
 
+def episode_numbers(samples: Sequence[Sample]) -> list[int]:
+    """From 0, in the order in which they appear. A sample without an episode is one of its own."""
+    numbers: dict[tuple[int | None, int], int] = {}
+    keys = ((one.episode, index if one.episode is None else 0) for index, one in enumerate(samples))
+    return [numbers.setdefault(key, len(numbers)) for key in keys]
+
+
 class Batcher:
-    def __init__(self, model: Architecture, parallel: ParallelConfig, budget: int, padded: bool, device: torch.device):
+    def __init__(
+        self, model: Architecture, parallel: ParallelConfig, budget: int, padded: bool, device: torch.device
+    ) -> None:
         self.model, self.parallel, self.budget, self.padded, self.device = model, parallel, budget, padded, device
         self.rotary = RotaryTables(model, device)
         quadratic = (model.flops([2]) - 2 * model.flops([1])) / 2
         self.attention_share = quadratic / (model.flops([1]) - quadratic)
 
-    def __call__(self, samples: Sequence[Sample], balance_weight: float = 0.0) -> list[MicroBatch]:
+    def __call__(
+        self, samples: Sequence[Sample], balance_weight: float = 0.0, whole_episodes: bool = False
+    ) -> list[MicroBatch]:
         """This rank's micro-batches of a batch that every rank holds whole."""
         lengths = [len(sample) for sample in samples]
+        units: dict[int, list[int]] = {}
+        for index, unit in enumerate(episode_numbers(samples) if whole_episodes else range(len(samples))):
+            units.setdefault(unit, []).append(index)
         packs = pack(
-            lengths,
+            [sum(lengths[index] for index in unit) for unit in units.values()],
             self.budget,
             ranks=self.parallel.dp or 1,
             multiple=self.parallel.pp if self.parallel.vpp > 1 else 1,
             padded=self.padded,
             attention_share=self.attention_share,
         )[parallel_state.get_data_parallel_rank()]
+        packs = [[index for unit in members for index in units[unit]] for members in packs]
         first_target = np.cumsum([0, *(sample.num_targets for sample in samples)])
         token_weight = balance_weight / (len(self.model.mixers) * max(1, sum(lengths)))
         return [self._build([samples[i] for i in members], first_target[members], token_weight) for members in packs]
@@ -76,12 +91,23 @@ class Batcher:
         own = slice(*np.searchsorted(predictors, [start, start + share]))
         return MicroBatch(
             tokens=to_device(tokens[None, start : start + share], self.device),
-            pack=Pack(segments=segments, cos=cos, sin=sin, balance=balance),
+            pack=Pack(segments=segments, cos=cos, sin=sin, balance=balance, routes=self._routes(samples, segments)),
             target_numbers=np.concatenate(numbers),
             own=own,
             positions=to_device(predictors[own] - start, self.device),
             targets=to_device(tokens[predictors[own] + 1], self.device),
         )
+
+    def _routes(self, samples: list[Sample], segments: Segments) -> torch.Tensor | None:
+        given = [
+            (one.routes, at) for one, at in zip(samples, segments.host_bounds, strict=False) if one.routes is not None
+        ]
+        if not given:
+            return None
+        routes = np.full((segments.host_bounds[-1], *given[0][0].shape[1:]), -1, np.int16)
+        for own, start in given:
+            routes[start : start + len(own)] = own
+        return to_device(routes, self.device)
 
     def _segments(self, lengths: list[int]) -> Segments:
         """Padding makes the tokens divide among the ranks, and gives an empty micro-batch something to compute."""

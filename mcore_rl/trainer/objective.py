@@ -14,7 +14,7 @@ from mcore_rl.algorithms.loss import Loss
 from mcore_rl.data.sample import Sample
 from mcore_rl.kernels.segments import to_device
 from mcore_rl.model.head import HeadTask, Scores
-from mcore_rl.trainer.microbatch import MicroBatch
+from mcore_rl.trainer.microbatch import MicroBatch, episode_numbers
 from mcore_rl.trainer.world import from_all_ranks
 
 
@@ -27,7 +27,7 @@ class Outcome:
     router_loss: float = 0.0
     """Already weighted, and not part of `loss`."""
     means: dict[str, float] = field(default_factory=dict)
-    """The loss's other values, averaged over all targets."""
+    """The loss's other values, averaged over all targets; those named `..._loss` are weighted like it."""
 
 
 class Objective:
@@ -40,6 +40,7 @@ class Objective:
             weights = [1 / max(1, self.counts.sum())] * len(samples)
         self.weights = np.repeat(np.float32(weights), self.counts)
         self.data = {"sample": np.repeat(np.arange(len(samples)), self.counts)}
+        self.data["episode"] = np.repeat(episode_numbers(samples), self.counts)
         for name in {name for sample in samples for name in sample.target_data} if loss else ():
             if any(len(sample.target_data.get(name, ())) != sample.num_targets for sample in samples):
                 raise ValueError(f"target_data[{name!r}] must have one value for each target, in every sample.")
@@ -80,7 +81,9 @@ class Objective:
                 table[:, numbers] = values
         logprobs, entropy = (np.split(row, np.cumsum(self.counts))[:-1] for row in table)
         loss, router_loss = totals.pop("loss", 0.0), totals.pop("router_loss")
-        means = {name: total / max(1, table.shape[1]) for name, total in totals.items()}
+        means = {
+            name: total / (1 if name.endswith("loss") else max(1, table.shape[1])) for name, total in totals.items()
+        }
         return Outcome(logprobs, entropy, loss, router_loss, means)
 
     def _gradient(
@@ -90,10 +93,10 @@ class Objective:
         with torch.enable_grad():
             inputs = [score.detach().requires_grad_() for score in scores]
             losses, others = self.loss(inputs[0], inputs[1], {name: values[run] for name, values in data.items()})
-            losses = losses * weights[run]
-            gradients = torch.autograd.grad(losses.sum(), inputs, materialize_grads=True)
+            gradients = torch.autograd.grad((losses * weights[run]).sum(), inputs, materialize_grads=True)
         for name, values in {**others, "loss": losses}.items():
-            self._sums[name].append(values.detach()[own].float().sum())
+            values = values.detach() * weights[run] if name.endswith("loss") else values.detach()
+            self._sums[name].append(values[own].float().sum())
         return Scores(*(gradient[own] for gradient in gradients))
 
     def _gradient_over_samples(

@@ -58,6 +58,9 @@ class Optimizer:
     def step(self, lr: float) -> float:
         """Returns the gradient's norm before clipping. If that is not finite, nothing changes."""
         self._megatron.prepare_grads()
+        for weight, share in self._shares.items():
+            if getattr(weight, "frozen", False):
+                share.master.grad = None  # Adam then skips it, and so does the norm
         norm = float(self._megatron.get_grad_norm())
         if not math.isfinite(norm):
             return norm
@@ -69,6 +72,11 @@ class Optimizer:
         self._megatron.step_with_ready_grads()
         self._steps += 1
         return norm
+
+    def own_tensors(self) -> list[torch.Tensor]:
+        """The state that is no view of the model: an fp32 weight is its own master."""
+        masters = [share.master for weight, share in self._shares.items() if weight.dtype != torch.float32]
+        return masters + [share.adam[name] for share in self._shares.values() for name in ("exp_avg", "exp_avg_sq")]
 
     def gather(self, weight: Any, held: Held) -> torch.Tensor:
         """Something held in fp32 for `weight`, whole. All the DP ranks that have this weight must ask together."""

@@ -2,7 +2,8 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from mcore_rl.patches import packed_batches
 from mcore_rl.recipe import Recipe
 from mcore_rl.trainer import world
 from mcore_rl.trainer.checkpoint import load_moments, load_weights, save_checkpoint
+from mcore_rl.trainer.memory import Offloader, Reference
 from mcore_rl.trainer.microbatch import Batcher, MicroBatch
 from mcore_rl.trainer.objective import Objective, Outcome
 from mcore_rl.trainer.optimizer import Held, Optimizer
@@ -55,6 +57,8 @@ class Trainer:
         config = megatron_config(self.model, self.parallel, self.dtype, recipe.train.recompute)
         chunks = build_chunks(self.model, self.parallel, config)
         self.weights = Weights(chunks, self.source)
+        for shard in self.weights.shards:
+            shard.weight.frozen = recipe.train.freeze_router and ".router." in shard.rule.parameter  # type: ignore
         self._overlap = self.parallel.overlap and (self.parallel.dp or 1) * self.parallel.cp > 1
         self._chunks = self._distribute(chunks, config)
         self.optimizer = Optimizer(self._chunks, recipe.train, self.dtype, self._overlap)
@@ -83,6 +87,15 @@ class Trainer:
     def logprobs(self, samples: Sequence[Sample], temperature: float = 1.0) -> list[np.ndarray]:
         """For each sample, the log-probability of each target."""
         return self._run(samples, Objective(samples, temperature, None, None)).logprobs
+
+    def set_reference(self, source: Source) -> None:
+        """Keep a second model's weights, in host memory, for `reference_logprobs`."""
+        self._reference = Reference(self.weights.shards, source)
+
+    def reference_logprobs(self, samples: Sequence[Sample], temperature: float = 1.0) -> list[np.ndarray]:
+        self._await_weights()
+        with self._reference.swapped_in():
+            return self.logprobs([replace(sample, routes=None) for sample in samples], temperature)
 
     def step(self, lr: float | None = None) -> float:
         """Update the weights. Returns the gradient's norm before clipping; if not finite, the step is skipped."""
@@ -126,6 +139,24 @@ class Trainer:
         load_moments(saved, self.weights, self.optimizer)
         return saved.manifest["progress"]
 
+    def offload(self) -> None:
+        """Leave only the weights on the GPU. Until `onload`, the trainer can score, save and export, but not train."""
+        self._await_weights()
+        self._offloader.offload()
+        self.release_memory()
+
+    def onload(self) -> None:
+        self._offloader.onload()
+
+    def release_memory(self) -> None:
+        """Give what torch has cached back to the GPU, for another process."""
+        torch.cuda.empty_cache()
+
+    @cached_property
+    def _offloader(self) -> Offloader:
+        buffers = [buffer for chunk in self._chunks for buffer in chunk.buffers + chunk.expert_parallel_buffers]
+        return Offloader(self.optimizer.own_tensors(), [buffer.grad_data for buffer in buffers], self.device)
+
     def _distribute(self, chunks: list[Any], config: Any) -> list[Any]:
         options = DistributedDataParallelConfig(
             use_distributed_optimizer=True,
@@ -150,7 +181,8 @@ class Trainer:
         for sample in samples:
             if sample.tokens.min() < 0 or sample.tokens.max() >= self.model.vocab_size:
                 raise ValueError(f"A sample has token ids outside the model's 0 to {self.model.vocab_size - 1}.")
-        batches = self._batcher(samples, balance_weight)
+        whole_episodes = objective.loss is not None and not objective.loss.token_wise
+        batches = self._batcher(samples, balance_weight, whole_episodes)
         get_forward_backward_func()(
             forward_step_func=partial(self._forward, objective),
             data_iterator=[iter(batches) for _ in self._chunks],

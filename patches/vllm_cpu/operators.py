@@ -58,7 +58,14 @@ def fused_gdn_gating_cpu(A_log: Tensor, a: Tensor, b: Tensor, dt_bias: Tensor) -
 
 
 def chunk_gated_delta_rule_cpu(
-    query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, initial_state: Tensor, cu_seqlens: Tensor, **_: Any
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    initial_state: Tensor,
+    cu_seqlens: Tensor,
+    **_: Any,
 ) -> tuple[Tensor, Tensor]:
     """Token by token. Inputs are [1, T, H, ...], and states [N, H, key width, value width]."""
     repeats = value.shape[2] // key.shape[2]

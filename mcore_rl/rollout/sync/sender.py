@@ -1,8 +1,7 @@
 """The trainer's side, on one rank."""
 
-from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import count, cycle
+from itertools import cycle
 
 import torch
 

@@ -1,0 +1,148 @@
+"""From one step's scored episodes to the trainer's updates."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+
+from mcore_rl.algorithms.advantages import ESTIMATORS, Rewarded, length_penalty
+from mcore_rl.algorithms.policy_loss import PolicyLoss, token_weights, with_defaults
+from mcore_rl.algorithms.surrogates import kl
+from mcore_rl.data.sample import Sample
+from mcore_rl.errors import RunError
+from mcore_rl.job import Job
+from mcore_rl.performance import Stopwatch
+from mcore_rl.rollout.episode import Episode
+from mcore_rl.rollout.records import spread
+from mcore_rl.rollout.trainers import Trainers
+from mcore_rl.user_code import describe, resolve
+
+
+@dataclass
+class PolicyUpdate:
+    job: Job[Any]
+    trainers: Trainers
+    watch: Stopwatch
+    flops: float = 0.0
+    _seen: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+
+    def __post_init__(self) -> None:
+        self.recipe = self.job.recipe
+        self.config = with_defaults(self.recipe.algorithm, stale=self.recipe.rollout.max_staleness > 0)
+        self.loss = PolicyLoss(self.config)
+
+    async def run(self, groups: Sequence[Sequence[Episode]]) -> dict[str, float]:
+        config, groups = self.config, [group for group in groups if group]
+        if not groups:
+            raise RunError(f"The reward failed on every episode of step {self.job.step}. The causes are in rollouts/.")
+        episodes = [one for group in groups for one in group]
+        for number, (group, episode) in enumerate((g, one) for g, group in enumerate(groups) for one in group):
+            for sample in episode.samples:
+                sample.row, sample.episode, sample.group = episode.prompt.row, number, group
+                sample.policy_version = episode.version
+        if config.kl_coef:
+            await self._score("ref", "reference_logprobs", _samples(episodes))
+            if config.kl_in == "reward":
+                await self._score("old_log_prob", "old_logprobs", _samples(episodes))
+        metrics = self._set_advantages(episodes)
+
+        parts = np.array_split(np.arange(len(groups)), min(config.minibatches, len(groups)))
+        batches = [self._minibatch([one for index in part for one in groups[index]]) for part in parts]
+        # The first mini-batch's own forward pass is under the old policy.
+        if later := [s for samples, _ in batches[1:] for s in samples if "old_logprobs" not in s.target_data]:
+            await self._score("old_log_prob", "old_logprobs", later)
+        with self.watch("update_actor"):
+            for number, (samples, weights) in enumerate(batches * config.epochs):
+                outcome = await self.trainers.call("forward_backward", samples, self.loss, weights, self._temperature)
+                if number == 0:
+                    for sample, logprobs in zip(samples, outcome.logprobs, strict=True):
+                        sample.target_data.setdefault("old_logprobs", logprobs)
+                    metrics |= self._check_gap([sample for samples, _ in batches for sample in samples])
+                await self._step(samples, outcome)
+        return metrics | {f"actor/{name}": fmean(values) for name, values in self._seen.items()}
+
+    @property
+    def _temperature(self) -> float:
+        return self.recipe.rollout.temperature
+
+    async def _score(self, timer: str, name: str, samples: list[Sample]) -> None:
+        method = "logprobs" if name == "old_logprobs" else name
+        with self.watch(timer):
+            scores = await self.trainers.call(method, samples, self._temperature)
+        for sample, logprobs in zip(samples, scores, strict=True):
+            sample.target_data[name] = logprobs
+
+    def _set_advantages(self, episodes: list[Episode]) -> dict[str, float]:
+        config = self.config
+        lengths = [sum(one.turn_lengths) for one in episodes]
+        mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+        rewards = np.zeros(mask.shape)
+        for row, one, length in zip(rewards, episodes, lengths, strict=True):
+            row[np.cumsum(one.turn_lengths) - 1] = one.turn_rewards
+            limit = self.recipe.rollout.max_new_tokens
+            row[length - 1] += one.score.value + length_penalty(
+                one.length, limit, config.length_buffer, config.length_penalty
+            )
+        groups = torch.tensor([one.samples[0].group for one in episodes])
+        batch, samples = Rewarded(torch.from_numpy(rewards), mask, groups), _samples(episodes)
+        if config.kl_coef and config.kl_in == "reward":
+            old, reference = (torch.from_numpy(_joined(samples, f"{name}_logprobs")) for name in ("old", "reference"))
+            divergence = kl(old, reference, str(config.kl_estimator))
+            batch.rewards[mask] -= config.kl_coef * divergence
+            self._seen["reward_kl_penalty"].append(divergence.mean().item())
+        totals = batch.rewards.sum(1).tolist()
+
+        try:
+            advantages = resolve("algorithm.advantage", config.advantage, ESTIMATORS)(batch, config)
+            per_token = advantages.reshape(len(episodes), -1).expand_as(mask)[mask].float().numpy()
+        except Exception as error:
+            raise RunError(f"algorithm.advantage failed with {describe(error)}") from error
+        if not np.isfinite(per_token).all():
+            raise RunError(f"algorithm.advantage gave values that are not finite, in step {self.job.step}.")
+        for sample, own in zip(samples, np.split(per_token, np.cumsum([s.num_targets for s in samples])), strict=False):
+            sample.target_data["advantages"] = own
+        figures = {f"critic/advantages/{name}": float(getattr(per_token, name)()) for name in ("mean", "max", "min")}
+        return figures | spread("critic/score", [one.reward for one in episodes]) | spread("critic/rewards", totals)
+
+    def _minibatch(self, episodes: list[Episode]) -> tuple[list[Sample], list[float]]:
+        """Episodes that can give no gradient count in the weights, and are then left out."""
+        lengths = [sum(one.turn_lengths) for one in episodes]
+        weights = token_weights(str(self.config.aggregation), lengths, self.recipe.rollout.max_new_tokens)
+        pairs = list(zip(episodes, weights.tolist(), strict=True))
+        if self.loss.needs_advantage and not self.recipe.train.router_aux_loss:
+            # One always stays, so that the gap is measured and Adam's moments decay.
+            pairs = [(one, weight) for one, weight in pairs if _joined(one.samples, "advantages").any()] or pairs[:1]
+        self._seen["trained_share"].append(len(pairs) / len(episodes))
+        return _samples([one for one, _ in pairs]), [weight for one, weight in pairs for _ in one.samples]
+
+    def _check_gap(self, samples: list[Sample]) -> dict[str, float]:
+        gaps = np.abs(_joined(samples, "old_logprobs") - _joined(samples, "rollout_logprobs"))
+        gap, limit = float(gaps.mean()), self.recipe.rollout.max_logprob_diff
+        if not gap <= limit:
+            raise RunError(
+                f"In step {self.job.step} the log-probabilities of vLLM and the trainer differ by {gap:.3g} on average, "
+                f"and rollout.max_logprob_diff is {limit}. The run stops before any update."
+            )
+        return {"rollout/logprob_diff_mean": gap, "rollout/logprob_diff_max": float(gaps.max())}
+
+    async def _step(self, samples: list[Sample], outcome: Any) -> None:
+        grad_norm = await self.trainers.call("step", self.job.lr)
+        self.job.count_update(grad_norm)
+        self.flops += self.job.source.model.flops([len(sample) for sample in samples])
+        figures = outcome.means | {"loss": outcome.loss, "grad_norm": grad_norm, "lr": self.job.lr}
+        if self.recipe.train.router_aux_loss:
+            figures["router_loss"] = outcome.router_loss
+        for name, value in figures.items():
+            self._seen[name].append(value)
+
+
+def _samples(episodes: Sequence[Episode]) -> list[Sample]:
+    return [sample for episode in episodes for sample in episode.samples]
+
+
+def _joined(samples: Sequence[Sample], name: str) -> np.ndarray:
+    return np.concatenate([sample.target_data[name] for sample in samples])

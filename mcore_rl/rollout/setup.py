@@ -1,0 +1,89 @@
+"""An RL run's parts: checked before Ray starts anything, then started together."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from itertools import chain
+
+from mcore_rl.algorithms.advantages import ESTIMATORS
+from mcore_rl.algorithms.surrogates import SURROGATES
+from mcore_rl.data.dataset import PromptDataset, load_prompts
+from mcore_rl.errors import UserError
+from mcore_rl.job import Job, prepare
+from mcore_rl.launch import gpu_count
+from mcore_rl.logs import log
+from mcore_rl.recipe import Recipe
+from mcore_rl.recipe.layout import world_size
+from mcore_rl.rewards.scorer import Scorer
+from mcore_rl.rollout.engine_model import check_engine, present
+from mcore_rl.rollout.environment import Environment
+from mcore_rl.rollout.episode import Player, cancel
+from mcore_rl.rollout.placement import count_engines, place, trainer_gpus
+from mcore_rl.rollout.pool import Engines
+from mcore_rl.rollout.trainers import Trainers
+from mcore_rl.user_code import resolve
+
+
+@dataclass
+class Setup:
+    job: Job[PromptDataset]
+    scorer: Scorer
+    make_environment: Callable[[], Environment]
+    context: int
+    on_gpu: bool
+    devices: int
+
+    @asynccontextmanager
+    async def started(self) -> AsyncIterator[tuple[Trainers, Engines, Player]]:
+        job, recipe = self.job, self.job.recipe
+        model = present(recipe, job.source, job.folder.path / ".engine", self.context, self.on_gpu)
+        trainer_seats, engine_seats = place(recipe.rollout, world_size(recipe.parallel), self.on_gpu)
+        async with AsyncExitStack() as stack:
+            stack.callback(self.scorer.close)
+            trainers = Trainers(trainer_seats)
+            stack.callback(trainers.close)
+            engines = Engines(recipe, model, engine_seats, trainers, self.on_gpu)
+            stack.push_async_callback(engines.close)
+            engines.version = job.step
+
+            ready = asyncio.create_task(trainers.start(recipe=recipe, source=job.source, checkpoint=job.checkpoint))
+            stack.push_async_callback(cancel, [ready])
+            transport = await engines.start(ready)
+            log.info(f"{ready.result()}\nWeights reach vLLM by {transport}.")
+            yield (
+                trainers,
+                engines,
+                Player(recipe, job.renderer, engines, self.scorer, self.make_environment, self.context),
+            )
+
+
+def count_gpus(recipe: Recipe) -> int:
+    if not recipe.ray.address:
+        return gpu_count()
+    import ray
+
+    return int(ray.cluster_resources().get("GPU", 0))
+
+
+def check_run(recipe: Recipe, gpus: int) -> Setup:
+    rollout = recipe.rollout
+    resolve("algorithm.advantage", recipe.algorithm.advantage, ESTIMATORS)
+    resolve("algorithm.loss", recipe.algorithm.loss, SURROGATES)
+    if rollout.transport == "ipc" and not gpus:
+        raise UserError("rollout.transport=ipc needs GPUs. Use auto.")
+    scorer = Scorer(recipe.reward)
+    make_environment = resolve("rollout.environment", rollout.environment, {}) if rollout.environment else Environment
+
+    job = prepare(recipe, "rl", load_prompts, trainer_gpus(rollout, gpus))
+    datasets = [data for data in (job.train, job.val) if data]
+    scorer.check(chain(*datasets))
+    context = max(data.longest for data in datasets) + rollout.max_new_tokens
+    check_engine(job.recipe, job.source, context)
+    if rollout.environment:  # it may begin with a longer chat than the row's
+        config = job.source.config.get("text_config", job.source.config)
+        context = min(recipe.data.max_length + rollout.max_new_tokens, config.get("max_position_embeddings", context))
+
+    ranks = world_size(job.recipe.parallel)
+    engine_ranks = count_engines(rollout, ranks, gpus > 0) * rollout.tp
+    return Setup(job, scorer, make_environment, context, gpus > 0, ranks + (0 if rollout.colocate else engine_ranks))

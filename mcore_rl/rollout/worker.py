@@ -1,0 +1,38 @@
+"""The process in which vLLM runs a model. vLLM imports this module there, by the name of `Worker`."""
+
+import os
+import threading
+import time
+from typing import Any
+
+from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
+from vllm.platforms import current_platform
+
+from mcore_rl.rollout.engine import MEETING, OWNER, TRANSFER
+from mcore_rl.rollout.sync.receiver import Receiver
+
+if current_platform.is_cpu():
+    from mcore_rl.patches.vllm_cpu.worker import TorchCpuWorker as Base
+else:
+    from vllm.v1.worker.gpu_worker import Worker as Base  # type: ignore[no-redef]
+
+
+class Worker(Base):
+    def __init__(self, **options: Any) -> None:
+        WeightTransferEngineFactory.register_engine(TRANSFER, Receiver)
+        threading.Thread(target=_end_with, args=(int(os.environ[OWNER]),), daemon=True).start()
+        # vLLM's ranks would meet at a TCP store, which listens on every interface whatever its address.
+        super().__init__(**options | {"distributed_init_method": f"file://{os.environ[MEETING]}"})
+
+
+def _end_with(owner: int) -> None:
+    """A killed actor cannot stop its children, which would keep their GPU memory."""
+    import psutil
+
+    try:
+        process = psutil.Process(owner)
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.5)
+    except psutil.NoSuchProcess:
+        pass
+    os._exit(1)

@@ -1,0 +1,60 @@
+"""Tensors that live in host memory while the GPU has other work."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from mcore_rl.bridges.source import Source
+from mcore_rl.trainer.weights import Shard
+
+
+def _on_host(like: torch.Tensor) -> torch.Tensor:
+    return torch.empty(like.shape, dtype=like.dtype, pin_memory=like.is_cuda)
+
+
+class Offloader:
+    """`kept` tensors stay readable on the host, so a checkpoint can be written. `scratch` ones lose their contents."""
+
+    def __init__(self, kept: Sequence[torch.Tensor], scratch: Sequence[torch.Tensor], device: torch.device) -> None:
+        self._kept, self._device = [(tensor, _on_host(tensor)) for tensor in kept], device
+        self._scratch = [(tensor.untyped_storage(), tensor.untyped_storage().nbytes()) for tensor in scratch]
+        self._away = False
+
+    def offload(self) -> None:
+        if not self._away:
+            for tensor, host in self._kept:
+                tensor.grad = None
+                tensor.data = host.copy_(tensor.data)
+            for storage, _ in self._scratch:
+                storage.resize_(0)
+        self._away = True
+
+    def onload(self) -> None:
+        if self._away:
+            for tensor, host in self._kept:
+                tensor.data = host.to(self._device, non_blocking=True, copy=True)
+            for storage, size in self._scratch:
+                storage.resize_(size)
+        self._away = False
+
+
+class Reference:
+    """A second set of weights for the same modules."""
+
+    def __init__(self, shards: Sequence[Shard], source: Source) -> None:
+        self._weights = {shard.weight: _on_host(shard.weight) for shard in shards}
+        for shard in shards:
+            for start, block in shard.read(source.read):
+                self._weights[shard.weight].view(-1)[start : start + block.numel()] = block.reshape(-1)
+
+    @contextmanager
+    def swapped_in(self) -> Iterator[None]:
+        own = {weight: weight.data for weight in self._weights}
+        try:
+            for weight, values in self._weights.items():
+                weight.data = values.to(weight.device, non_blocking=True)
+            yield
+        finally:
+            for weight, values in own.items():
+                weight.data = values
