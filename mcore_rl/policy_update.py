@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from statistics import fmean
 from typing import Any
 
@@ -40,10 +41,12 @@ class PolicyUpdate:
         if not groups:
             raise RunError(f"The reward failed on every episode of step {self.job.step}. The causes are in rollouts/.")
         episodes = [one for group in groups for one in group]
-        for number, (group, episode) in enumerate((g, one) for g, group in enumerate(groups) for one in group):
-            for sample in episode.samples:
-                sample.row, sample.episode, sample.group = episode.prompt.row, number, group
-                sample.policy_version = episode.version
+        numbers = count()
+        for place, group in enumerate(groups):
+            for episode, number in zip(group, numbers, strict=False):
+                for sample in episode.samples:
+                    sample.row, sample.episode, sample.group = episode.prompt.row, number, place
+                    sample.policy_version = episode.version
         if config.kl_coef:
             await self._score("ref", "reference_logprobs", _samples(episodes))
             if config.kl_in == "reward":
@@ -124,8 +127,8 @@ class PolicyUpdate:
         gap, limit = float(gaps.mean()), self.recipe.rollout.max_logprob_diff
         if not gap <= limit:
             raise RunError(
-                f"In step {self.job.step} the log-probabilities of vLLM and the trainer differ by {gap:.3g} on average, "
-                f"and rollout.max_logprob_diff is {limit}. The run stops before any update."
+                f"In step {self.job.step} the log-probabilities of vLLM and the trainer differ by {gap:.3g} "
+                f"on average, and rollout.max_logprob_diff is {limit}. No update was made."
             )
         return {"rollout/logprob_diff_mean": gap, "rollout/logprob_diff_max": float(gaps.max())}
 
