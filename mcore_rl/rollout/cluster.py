@@ -6,6 +6,7 @@ Ray reads its switches on import, so every module imports it only where it is us
 import ipaddress
 import logging
 import os
+import secrets
 import sys
 import tempfile
 from collections.abc import Awaitable, Iterator
@@ -44,9 +45,10 @@ def connected(address: str | None, gpus: int = 0) -> Iterator[None]:
     import ray
 
     options: dict[str, Any] = {"logging_level": logging.ERROR} | ({"_node_ip_address": "127.0.0.1"} if local else {})
-    with tempfile.TemporaryDirectory(prefix="mcore-rl-") as home:
+    with tempfile.TemporaryDirectory(prefix="mcore-rl-") as home, patch.dict(os.environ):
         try:
             if address is None:
+                os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
                 _start(home, gpus, options)
             else:
                 try:

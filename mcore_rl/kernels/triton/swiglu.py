@@ -1,0 +1,63 @@
+"""SwiGLU, a row to a program."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from mcore_rl.kernels.triton.tiles import silu_and_slope
+
+
+@triton.jit
+def _forward(X, S, Y, C: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    for first in range(0, C, BLOCK):
+        columns = first + tl.arange(0, BLOCK)
+        gate = tl.load(X + row * 2 * C + columns, columns < C).to(tl.float32)
+        y = gate * tl.sigmoid(gate) * tl.load(X + row * 2 * C + C + columns, columns < C).to(tl.float32)
+        if S is not None:
+            y *= tl.load(S + row).to(tl.float32)
+        tl.store(Y + row * C + columns, y, columns < C)
+
+
+@triton.jit
+def _backward(X, S, DY, DX, DS, C: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    by_scale = tl.zeros([BLOCK], tl.float32)
+    for first in range(0, C, BLOCK):
+        columns = first + tl.arange(0, BLOCK)
+        inside, at = columns < C, row * 2 * C + columns
+        silu, slope = silu_and_slope(tl.load(X + at, inside, 0.0).to(tl.float32))
+        up = tl.load(X + at + C, inside, 0.0).to(tl.float32)
+        by_y = tl.load(DY + row * C + columns, inside, 0.0).to(tl.float32)
+        if S is not None:
+            by_scale += by_y * silu * up
+            by_y *= tl.load(S + row).to(tl.float32)
+        tl.store(DX + at, by_y * up * slope, inside)
+        tl.store(DX + at + C, by_y * silu, inside)
+    if S is not None:
+        tl.store(DS + row, tl.sum(by_scale))
+
+
+def _launch(kernel: Any, x: torch.Tensor, *tensors: torch.Tensor | None) -> None:
+    width = x.shape[-1] // 2
+    block = min(2048, triton.next_power_of_2(width))
+    kernel[(x.numel() // x.shape[-1],)](x, *tensors, width, block, num_warps=max(1, block // 256))
+
+
+class Swiglu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
+        x, scale = x.contiguous(), None if scale is None else scale.contiguous()
+        y = x.new_empty(*x.shape[:-1], x.shape[-1] // 2)
+        _launch(_forward, x, scale, y)
+        ctx.save_for_backward(x, scale)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+        x, scale = ctx.saved_tensors
+        by_x, by_scale = torch.empty_like(x), None if scale is None else torch.empty_like(scale)
+        _launch(_backward, x, scale, gradients[0].contiguous(), by_x, by_scale)
+        return by_x, by_scale
