@@ -117,7 +117,14 @@ def _key(sources: list[Source], encoder: Encoder) -> str:
     code = [path.read_text("utf-8") for path in sorted(Path(__file__).parent.glob("*.py"))]
     parts = [
         [(source.name, source.digest()) for source in sources],
-        [encoder.renderer.digest, encoder.prompts, data.reasoning, data.enable_thinking, data.columns],
+        [
+            encoder.renderer.digest,
+            encoder.prompts,
+            json.dumps(encoder.tools),
+            data.reasoning,
+            data.enable_thinking,
+            data.columns,
+        ],
         [data.max_length, data.overlong if data.overlong in CUTS else None],
         [code, version("transformers"), version("tokenizers")],
     ]

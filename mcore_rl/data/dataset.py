@@ -105,8 +105,10 @@ def load_chats(files: str | list[str], renderer: Renderer, data: DataConfig) -> 
     return ChatDataset(*_load(files, Encoder(renderer, data, prompts=False)), data)
 
 
-def load_prompts(files: str | list[str], renderer: Renderer, data: DataConfig) -> PromptDataset:
-    return PromptDataset(*_load(files, Encoder(renderer, data, prompts=True)), data)
+def load_prompts(
+    files: str | list[str], renderer: Renderer, data: DataConfig, tools: list[dict] | None = None
+) -> PromptDataset:
+    return PromptDataset(*_load(files, Encoder(renderer, data, prompts=True, tools=tools)), data)
 
 
 def _load(files: str | list[str], encoder: Encoder) -> tuple[str, Cache]:

@@ -1,7 +1,7 @@
 """One row to what the cache keeps of it. This is the work that runs in parallel."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -35,6 +35,8 @@ class Encoder:
     renderer: Renderer
     data: DataConfig
     prompts: bool
+    tools: list[dict[str, Any]] | None = None
+    """Offered in every prompt, in place of a row's own."""
 
     def encode(self, raw: RawRow, report: Report) -> EncodedRow | None:
         """None for a row that cannot be used. Either way, the row is counted in `report`."""
@@ -81,6 +83,7 @@ class Encoder:
 
     def _prompt(self, columns: Columns, origin: str) -> EncodedRow:
         chat, for_reward = read_prompt(columns, self.data)
+        chat = replace(chat, tools=self.tools or chat.tools)
         row = EncodedRow(
             [],
             record=json.dumps({"origin": origin, **vars(chat), **for_reward}).encode(),

@@ -15,9 +15,10 @@ ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_LOGGING_LEVEL": "ERROR",
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
-    # These two compile CUDA code at their first use.
+    # These would compile C++ or CUDA code that is never needed.
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
     "VLLM_USE_DEEP_GEMM": "0",
+    "HUMMING_DISABLE_PARALLEL_BUILD": "1",
 }
 """Defaults: what the user has set stays."""
 
@@ -37,11 +38,9 @@ class Completion:
 
 
 class Engine:
-    def __init__(self) -> None:
+    def __init__(self, on_gpu: bool) -> None:
+        """Does the slow imports, which overlap the trainer's start."""
         self._has_weights = asyncio.Event()
-
-    async def prepare(self, on_gpu: bool) -> None:
-        """The slow imports, which can overlap the trainer's start."""
         self._folder = tempfile.TemporaryDirectory(prefix="mcore-rl-")
         os.environ |= ENVIRONMENT | os.environ | {OWNER: str(os.getpid()), MEETING: f"{self._folder.name}/store"}
         os.environ.pop("PYTORCH_CUDA_ALLOC_CONF", None)  # expandable segments break sleep mode

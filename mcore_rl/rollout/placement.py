@@ -23,13 +23,13 @@ class Seat:
     host: str
     environment: dict[str, str]
 
-    def start(self, actor: type, **options: Any) -> Any:
+    def start(self, actor: type, *arguments: Any, **options: Any) -> Any:
         import ray
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
         strategy = PlacementGroupSchedulingStrategy(self.group, self.bundle)
         options |= {"num_cpus": 0, "scheduling_strategy": strategy, "runtime_env": {"env_vars": self.environment}}
-        return ray.remote(actor).options(**options).remote()
+        return ray.remote(actor).options(**options).remote(*arguments)
 
 
 def trainer_gpus(config: RolloutConfig, gpus: int) -> int | None:

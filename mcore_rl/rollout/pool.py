@@ -114,9 +114,7 @@ class Engines:
         if self._config.colocate and self._config.transport == "broadcast":
             # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
             seat = replace(seat, environment=seat.environment | {"NCCL_HOSTID": f"engine-{os.getpid()}-{index}"})
-        actor = seat.start(Engine, max_concurrency=2**20)
-        actor.prepare.remote(self.on_gpu)
-        return actor
+        return seat.start(Engine, self.on_gpu, max_concurrency=2**20)
 
     async def _boot(self, index: int) -> None:
         seed = (self._recipe.train.seed + 7919 * index + 104729 * (self.version + 31 * self.restarts)) % 2**31

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 
 from mcore_rl.algorithms.advantages import ESTIMATORS
@@ -21,6 +22,7 @@ from mcore_rl.rollout.environment import Environment
 from mcore_rl.rollout.episode import Player, cancel
 from mcore_rl.rollout.placement import count_engines, place, trainer_gpus
 from mcore_rl.rollout.pool import Engines
+from mcore_rl.rollout.tools.toolbox import Toolbox, load_tools
 from mcore_rl.rollout.trainers import Trainers
 from mcore_rl.user_code import resolve
 
@@ -74,8 +76,12 @@ def check_run(recipe: Recipe, gpus: int) -> Setup:
         raise UserError("rollout.transport=ipc needs GPUs. Use auto.")
     scorer = Scorer(recipe.reward)
     make_environment = resolve("rollout.environment", rollout.environment, {}) if rollout.environment else Environment
+    tools = load_tools(rollout.tools) if rollout.tools else []
+    if tools:
+        make_environment = partial(Toolbox, tools, rollout)
 
-    job = prepare(recipe, "rl", load_prompts, trainer_gpus(rollout, gpus))
+    load = partial(load_prompts, tools=[tool.schema for tool in tools] or None)
+    job = prepare(recipe, "rl", load, trainer_gpus(rollout, gpus))
     datasets = [data for data in (job.train, job.val) if data]
     scorer.check(chain(*datasets))
     context = max(data.longest for data in datasets) + rollout.max_new_tokens

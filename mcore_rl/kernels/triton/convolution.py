@@ -87,7 +87,9 @@ def _through_filter(
 
 class ConvSilu(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, offsets: torch.Tensor, eps: float | None) -> torch.Tensor:
+    def forward(
+        ctx: Any, x: torch.Tensor, weight: torch.Tensor, offsets: torch.Tensor, eps: float | None
+    ) -> torch.Tensor:
         x, y = dense_heads(x), torch.empty(x.shape, dtype=x.dtype, device=x.device)
         taps = weight.T.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
         count, heads, size = x.shape

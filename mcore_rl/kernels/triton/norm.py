@@ -65,7 +65,17 @@ def _heads(x: torch.Tensor) -> torch.Tensor:
 def _settings(x: torch.Tensor, gate: torch.Tensor | None, eps: float, zero_centred: bool) -> tuple[Any, ...]:
     tokens, heads, size = x.shape
     width, strides = triton.next_power_of_2(size), (x if gate is None else gate).stride()
-    return tokens * heads, *x.stride()[:2], *strides[:2], eps, heads, size, int(zero_centred), max(1, 2048 // width), width
+    return (
+        tokens * heads,
+        *x.stride()[:2],
+        *strides[:2],
+        eps,
+        heads,
+        size,
+        int(zero_centred),
+        max(1, 2048 // width),
+        width,
+    )
 
 
 class RmsNorm(torch.autograd.Function):
