@@ -35,7 +35,7 @@ class Encoder:
     renderer: Renderer
     data: DataConfig
     prompts: bool
-    tools: list[dict[str, Any]] | None = None
+    tools: list[dict] | None = None
     """Offered in every prompt, in place of a row's own."""
 
     def encode(self, raw: RawRow, report: Report) -> EncodedRow | None:
