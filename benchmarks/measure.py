@@ -1,0 +1,67 @@
+"""One contender on one shape, in a process of its own. It prints its figures as a line of JSON."""
+
+import argparse
+import json
+import tempfile
+import time
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+BEGAN = time.perf_counter()
+CONTENDERS = {"ours": "ours.Ours"}
+
+
+def measure(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
+    from benchmarks.timing import GPU, held_gib, peak_gib, profile, seconds
+    from benchmarks.workload import LENGTHS, config_of, fresh_lengths, samples_of
+    from mcore_rl.bridges.families import read_architecture
+
+    config = config_of(options.shape)
+    module, name = CONTENDERS[options.contender].split(".")
+    contender = getattr(import_module(f"benchmarks.{module}"), name)(folder, config, options.overrides)
+    lengths = [options.length] if options.length else LENGTHS if GPU else [length // 64 + 2 for length in LENGTHS]
+    make = partial(samples_of, vocab_size=config["vocab_size"])
+    work = partial(contender.forward_backward, make(lengths))
+
+    figures = {"loss": work()}
+    contender.step()
+    figures["first_step_s"] = time.perf_counter() - BEGAN
+    held = held_gib()
+    passes, steps = zip(*((seconds(work), seconds(contender.step)) for _ in range(options.repeats)), strict=True)
+    figures |= {
+        "tokens_per_s": sum(lengths) / median(passes),
+        "spread": (max(passes) - min(passes)) / median(passes),
+        "tflops": read_architecture(config).flops(lengths) / median(passes) / 1e12,
+        "with_optimizer": sum(lengths) / (median(passes) + median(steps)),
+        "activations_gib": peak_gib() - held,
+        "peak_gib": peak_gib(),
+    }
+    if options.variations:
+        half = partial(contender.forward_backward, make(lengths, supervised=0.5))
+        figures["half_supervised"] = sum(lengths) / median(seconds(half) for _ in range(options.repeats))
+        draws = [fresh_lengths(seed) if GPU else lengths for seed in range(options.variations)]
+        times = [seconds(partial(contender.forward_backward, make(own))) for own in draws]
+        figures |= {"fresh_lengths": sum(map(sum, draws)) / sum(times), "slowest_fresh_s": max(times)}
+    if options.profile:
+        print("\n".join(profile(work)))
+    return figures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("contender", choices=CONTENDERS)
+    parser.add_argument("shape")
+    parser.add_argument("overrides", nargs="*", metavar="key=value")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--length", type=int, help="one sample of this length, in place of the chats")
+    parser.add_argument("--variations", type=int, default=0, metavar="N", help="also half supervised, and N new batches")
+    parser.add_argument("--profile", action="store_true")
+    with tempfile.TemporaryDirectory() as folder:
+        print(json.dumps({name: round(value, 3) for name, value in measure(parser.parse_args(), Path(folder)).items()}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,41 @@
+"""Timing and profiling on whichever device there is."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+GPU = torch.cuda.is_available()
+
+
+def seconds(work: Callable[[], Any]) -> float:
+    if GPU:
+        torch.cuda.synchronize()
+    began = time.perf_counter()
+    work()
+    if GPU:
+        torch.cuda.synchronize()
+    return time.perf_counter() - began
+
+
+def held_gib() -> float:
+    """What is allocated now, from which the peak is counted anew."""
+    if GPU:
+        torch.cuda.reset_peak_memory_stats()
+    return torch.cuda.memory_allocated() / 2**30
+
+
+def peak_gib() -> float:
+    return torch.cuda.max_memory_allocated() / 2**30
+
+
+def profile(work: Callable[[], Any], rows: int = 40) -> list[str]:
+    """The GPU kernels that take longest."""
+    activity = torch.profiler.ProfilerActivity.CUDA if GPU else torch.profiler.ProfilerActivity.CPU
+    with torch.profiler.profile(activities=[activity]) as profiler:
+        seconds(work)
+    events = sorted(profiler.key_averages(), key=lambda event: -event.self_device_time_total)
+    total = sum(event.self_device_time_total for event in events)
+    lines = [f"{event.self_device_time_total / 1e3:7.1f} ms {event.count:5} {event.key[:110]}" for event in events]
+    return [f"{total / 1e3:7.1f} ms in all", *lines[:rows]]

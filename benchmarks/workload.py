@@ -1,0 +1,69 @@
+"""What every contender is given: a published shape with random weights, and the same samples."""
+
+import json
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from mcore_rl.bridges.families import family_of, read_architecture
+from mcore_rl.bridges.locate import write_json
+from mcore_rl.bridges.rules import plain_shapes
+from mcore_rl.bridges.source import Source
+from mcore_rl.bridges.tensor_files import Spec, TensorReader
+from mcore_rl.data.sample import Sample
+from mcore_rl.toy.model import toy_config
+
+PACK = 16384
+LENGTHS: list[int] = json.loads(Path(__file__).with_name("chat_lengths.json").read_text())
+_KEYS = ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "linear_num_value_heads")
+_EXPERTS = {"num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512}
+SHAPES: dict[str, tuple[tuple[int, ...], dict[str, Any]]] = {
+    "0.8B": ((24, 1024, 8, 2, 16), {"intermediate_size": 3584}),
+    "2B": ((24, 2048, 8, 2, 16), {"intermediate_size": 6144}),
+    "9B-8-layers": ((8, 4096, 16, 4, 32), {"intermediate_size": 12288, "tied": False}),
+    "35B-A3B-4-layers": ((4, 2048, 16, 2, 32), _EXPERTS | {"shared_expert_intermediate_size": 512, "moe": True, "tied": False}),
+}
+
+
+def config_of(shape: str) -> dict[str, Any]:
+    """The text model's config.json. `toy` and `toy-moe` are for trying a benchmark on CPU."""
+    if shape.startswith("toy"):
+        return toy_config(moe=shape == "toy-moe")["text_config"]
+    sizes, others = SHAPES[shape]
+    shared = {"vocab_size": 248320, "head_dim": 256, "linear_num_key_heads": 16, "max_position_embeddings": 262144}
+    shared |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    config = toy_config(**shared, **others, **dict(zip(_KEYS, sizes, strict=True)))["text_config"]
+    config["rope_parameters"] |= {"rope_theta": 1e7, "mrope_section": [11, 11, 10]}
+    return config
+
+
+class RandomSource(Source):
+    """Weights that are drawn as they are read, so that nothing large is written."""
+
+    def __init__(self, folder: Path, config: dict[str, Any]) -> None:
+        write_json(folder / "config.json", config)
+        model = read_architecture(config)
+        shapes = plain_shapes(family_of(model.model_type).rules(model))
+        super().__init__(folder, {name: Spec("BF16", shape) for name, shape in shapes.items()}, TensorReader([]))
+
+    def read(self, name: str, start: int, stop: int) -> torch.Tensor:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()) + start)
+        values = torch.randn(stop - start, *self.naming.shapes[name][1:], generator=generator, device=device)
+        return (0.02 * values + name.endswith("linear_attn.norm.weight")).bfloat16()
+
+
+def samples_of(lengths: list[int], vocab_size: int, supervised: float = 1.0, seed: int = 0) -> list[Sample]:
+    """Random tokens, of which the last `supervised` share of each sample are targets."""
+    draw = np.random.default_rng(seed)
+    return [Sample(draw.integers(vocab_size, size=n), np.arange(n) > int(n * (1 - supervised))) for n in lengths]
+
+
+def fresh_lengths(seed: int) -> list[int]:
+    """As many tokens as LENGTHS has, drawn from a log-normal fit of them."""
+    draw, logs = np.random.default_rng(seed), np.log(LENGTHS)
+    lengths = np.exp(draw.normal(logs.mean(), logs.std(), 10 * len(LENGTHS))).astype(int).clip(16, 8192)
+    return lengths[lengths.cumsum() <= sum(LENGTHS)].tolist()

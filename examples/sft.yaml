@@ -1,0 +1,5 @@
+# Fine-tune Qwen3.5-4B on chats. Any key can be overridden: sft_torchrun.sh data.train=my.jsonl
+model: {path: Qwen/Qwen3.5-4B}
+data: {train: data/train.jsonl, max_length: 16384}
+train: {epochs: 2, batch_size: 128, lr: 1.0e-5, schedule: cosine, warmup_steps: 20, save_every: 200}
+output: runs/sft
