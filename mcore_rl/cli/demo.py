@@ -11,8 +11,8 @@ import yaml
 
 from mcore_rl.errors import RunError, UserError
 from mcore_rl.run_folder import RunFolder
-from mcore_rl.toy.model import write_toy
-from mcore_rl.toy.task import recipes, write_task
+from mcore_rl.toy.model import toy_config, write_toy
+from mcore_rl.toy.task import LEARNER, recipes, write_task
 
 REWARD = "val-core/default/reward/mean@1"
 
@@ -26,7 +26,7 @@ def run(output: str | None) -> None:
     except OSError as error:
         raise UserError(f"Cannot write to {folder}: {error.strerror}.") from None
     print("Making a toy Qwen3.5. Its task is to reverse five digits; most of its SFT answers merely copy them.")
-    for command, recipe in recipes(folder, write_toy(folder / "toy")).items():
+    for command, recipe in recipes(folder, write_toy(folder / "toy", toy_config(**LEARNER))).items():
         path = folder / f"{command}.yaml"
         path.write_text(yaml.safe_dump(recipe, sort_keys=False))
         print(f"\nmcore-rl {command} {path}", flush=True)

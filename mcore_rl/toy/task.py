@@ -6,12 +6,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+LEARNER = {"initializer_range": 0.08}
+"""For `toy_config`. With the usual 0.02, so narrow a model takes several times as long."""
 DIGITS = 5
 WRONG_SHARE = 0.7
 """Of the SFT answers, which copy the digits instead. So SFT teaches both habits, and RL has to pick the right one."""
 
 
-def write_task(folder: Path, chats: int = 4800, prompts: int = 512, held_out: int = 128) -> None:
+def write_task(folder: Path, chats: int = 9600, prompts: int = 512, held_out: int = 128) -> None:
     """`sft.jsonl`, `rl.jsonl` and `val.jsonl`, which share no number."""
     draw = random.Random(0)
     numbers = (f"{number:0{DIGITS}}" for number in draw.sample(range(10**DIGITS), chats + prompts + held_out))
@@ -35,7 +37,7 @@ def recipes(folder: Path, model: Path) -> dict[str, dict[str, Any]]:
     sft = {
         "model": {"path": str(model), "dtype": "float32"},
         "data": data | {"train": str(folder / "sft.jsonl")},
-        "train": {"batch_size": 32, "lr": 2e-3, "betas": [0.9, 0.95], "warmup_steps": 10},
+        "train": {"batch_size": 32, "lr": 1.5e-3, "betas": [0.9, 0.95], "warmup_steps": 10, "schedule": "linear", "min_lr": 3e-4},
         "output": str(folder / "sft"),
     }
     rl = {
