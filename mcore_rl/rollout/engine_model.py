@@ -62,12 +62,12 @@ def present(recipe: Recipe, source: Source, folder: Path, context: int, on_gpu: 
         "load_format": "dummy",
         "skip_tokenizer_init": True,
         "language_model_only": family in MULTIMODAL,
-        "dtype": "bfloat16" if on_gpu or recurrent else recipe.model.dtype,  # vLLM's GDN has no fp32
+        "dtype": "bfloat16" if on_gpu or recurrent else "float32",  # vLLM's GDN has no fp32
         "generation_config": "vllm",  # the model's own may ask for top-k or a repetition penalty
         "logprobs_mode": "processed_logprobs",  # after the temperature
         "max_model_len": context,
         "max_num_seqs": rollout.max_sequences,
-        "max_num_batched_tokens": max(8192, rollout.max_sequences),
+        "max_num_batched_tokens": max(8192 if on_gpu else 1024, rollout.max_sequences),
         "tensor_parallel_size": rollout.tp,
         "enable_prefix_caching": rollout.prefix_cache,
         "enable_return_routed_experts": recipe.algorithm.router_replay,
