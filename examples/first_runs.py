@@ -48,7 +48,7 @@ def weights(folder: Path, model: str, gsm8k: None) -> dict[str, Any]:
     for recipe in both.values():
         recipe["model"]["dtype"] = "bfloat16"
     both["sft"]["train"] |= {"lr": 2e-4, "min_lr": 2e-5}
-    both["rl"]["train"] |= {"lr": 5e-6, "batch_size": 16, "val_every": 5}
+    both["rl"]["train"] |= {"steps": 60, "lr": 2e-5, "batch_size": 16, "val_every": 10}
     both["rl"]["rollout"] |= {"gpu_memory": 0.1, "cuda_graphs": False}
     return both
 
