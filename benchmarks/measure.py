@@ -57,7 +57,9 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--length", type=int, help="one sample of this length, in place of the chats")
-    parser.add_argument("--variations", type=int, default=0, metavar="N", help="also half supervised, and N new batches")
+    parser.add_argument(
+        "--variations", type=int, default=0, metavar="N", help="also half supervised, and N new batches"
+    )
     parser.add_argument("--profile", action="store_true")
     with tempfile.TemporaryDirectory() as folder:
         print(json.dumps({name: round(value, 3) for name, value in measure(parser.parse_args(), Path(folder)).items()}))

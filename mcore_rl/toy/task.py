@@ -37,7 +37,14 @@ def recipes(folder: Path, model: Path) -> dict[str, dict[str, Any]]:
     sft = {
         "model": {"path": str(model), "dtype": "float32"},
         "data": data | {"train": str(folder / "sft.jsonl")},
-        "train": {"batch_size": 32, "lr": 1.5e-3, "betas": [0.9, 0.95], "warmup_steps": 10, "schedule": "linear", "min_lr": 3e-4},
+        "train": {
+            "batch_size": 32,
+            "lr": 1.5e-3,
+            "betas": [0.9, 0.95],
+            "warmup_steps": 10,
+            "schedule": "linear",
+            "min_lr": 3e-4,
+        },
         "output": str(folder / "sft"),
     }
     rl = {

@@ -1,0 +1,35 @@
+# Every target sets up .venv from requirements.lock first. `make PYTHON=...` names the Python 3.12 to use.
+PYTHON ?= $(firstword $(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.12*/bin/python) 3.12)
+UV := .tools/bin/uv
+BIN := .venv/bin
+
+.PHONY: install demo lint test test-full lock
+
+install: .venv/installed
+
+demo: install
+	$(BIN)/mcore-rl demo
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test: lint
+	$(BIN)/pytest -m "not full" --durations=10
+
+test-full: lint
+	$(BIN)/pytest --durations=10
+
+lock: $(UV)
+	$(UV) pip compile --quiet pyproject.toml --extra dev --python $(PYTHON) --no-header --no-annotate -o requirements.lock
+
+$(UV):
+	python3 -m venv .tools
+	.tools/bin/pip install --quiet --disable-pip-version-check uv
+
+.venv/installed: requirements.lock pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv
+	$(UV) pip sync --quiet --python $(BIN)/python --compile-bytecode requirements.lock
+	$(UV) pip install --quiet --python $(BIN)/python --no-deps --editable .
+	touch $@

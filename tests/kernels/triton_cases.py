@@ -1,0 +1,85 @@
+"""Each Triton kernel against the torch reference, on a GPU or in Triton's interpreter. test_triton.py runs these."""
+
+import pytest
+import torch
+
+from mcore_rl.kernels import convolution, norm, rotary, softmax, swiglu
+from mcore_rl.kernels.segments import Segments
+from mcore_rl.kernels.triton import softmax as fast_softmax
+from mcore_rl.kernels.triton.convolution import ConvSilu
+from mcore_rl.kernels.triton.norm import RmsNorm
+from mcore_rl.kernels.triton.rotary import Rotate
+from mcore_rl.kernels.triton.swiglu import Swiglu
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def random(*shape):
+    return torch.randn(shape, device=DEVICE)
+
+
+def sliced(tokens, heads, size):
+    """As the model has them: a part of a wider projection."""
+    return random(tokens, 2 * heads * size + 3)[:, 3 : 3 + heads * size].unflatten(1, (heads, size))
+
+
+def assert_same(fast, reference, *inputs):
+    results, direction = [], None
+    for function in (fast, reference):
+        leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+        output = function(*leaves)
+        direction = torch.randn_like(output) if direction is None else direction
+        results.append([output, *torch.autograd.grad(output, leaves, direction)])
+    for ours, theirs in zip(*results, strict=True):
+        assert (ours - theirs).abs().max() <= 2e-5 * theirs.abs().max()
+
+
+@pytest.mark.parametrize("unit_length", [False, True])
+@pytest.mark.parametrize(("size", "width"), [(128, 4), (24, 3)])
+def test_convolution(unit_length, size, width):
+    segments = Segments((1, 3, 65, 2, 70), DEVICE)
+    assert_same(
+        lambda x, weight: ConvSilu.apply(x, weight, segments.offsets, convolution.L2_EPS if unit_length else None),
+        lambda x, weight: convolution.reference(x, weight, segments, unit_length),
+        sliced(141, 2, size),
+        random(2 * size, width),
+    )
+
+
+@pytest.mark.parametrize("zero_centred", [False, True])
+def test_norm(zero_centred, monkeypatch):
+    monkeypatch.setattr("mcore_rl.kernels.triton.norm.PROGRAMS", 3)
+    assert_same(
+        lambda x, weight: RmsNorm.apply(x, weight, None, 1e-3, zero_centred),
+        lambda x, weight: norm.reference(x, weight, 1e-3, zero_centred),
+        random(19, 1, 1000),
+        random(1000),
+    )
+    assert_same(
+        lambda x, weight, gate: RmsNorm.apply(x, weight, gate, 1e-3, zero_centred),
+        lambda x, weight, gate: norm.reference(x, weight, 1e-3, zero_centred, gate),
+        random(37, 3, 96),
+        random(96),
+        sliced(37, 3, 96),
+    )
+
+
+def test_swiglu():
+    assert_same(lambda x: Swiglu.apply(x, None), swiglu.reference, random(5, 1, 5000))
+    assert_same(Swiglu.apply, swiglu.reference, random(7, 200), random(7))
+
+
+@pytest.mark.parametrize("pairs", [6, 24])
+def test_rotary(pairs):
+    angles = random(9, pairs)
+    tables = angles.cos(), angles.sin()
+    assert_same(lambda x: Rotate.apply(x, *tables), lambda x: rotary.reference(x, *tables), sliced(9, 3, 48))
+
+
+def test_softmax():
+    logits, targets, terms = 4 * random(4, 9001), torch.tensor([0, 9000, -3, 9001], device=DEVICE), random(4, 4)
+    expected = softmax.statistics_reference(logits, targets, 0.7)
+    torch.testing.assert_close(fast_softmax.statistics(logits, targets, 0.7), expected, rtol=1e-5, atol=1e-5)
+    terms[0] = expected[0]
+    expected = softmax.gradient_reference(logits, targets, 0.7, terms)
+    torch.testing.assert_close(fast_softmax.gradient(logits, targets, 0.7, terms), expected, rtol=1e-4, atol=1e-5)

@@ -1,0 +1,63 @@
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from uuid import uuid4
+
+import psutil
+
+from mcore_rl.data.prompt import Prompt
+
+HERE = Path(__file__).parent
+
+
+class Command:
+    """`mcore-rl ...`, with all the processes that it starts, and the addresses on which they listen."""
+
+    def __init__(self, *arguments, **environment):
+        self.mark, self.listening = uuid4().hex, set()
+        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "SPT_NOENV": "1", "TEST_MARK": self.mark} | environment
+        command = [sys.executable, "-m", "mcore_rl", *map(str, arguments)]
+        self.process = subprocess.Popen(command, env=environment, stdout=self._log, stderr=self._log)
+
+    @property
+    def output(self):
+        return os.pread(self._log.fileno(), 2**24, 0).decode(errors="replace")
+
+    def processes(self):
+        everyone = psutil.process_iter(["environ", "status"])
+        marked = (one for one in everyone if (one.info["environ"] or {}).get("TEST_MARK") == self.mark)
+        return [one for one in marked if one.info["status"] != psutil.STATUS_ZOMBIE]
+
+    def until(self, condition):
+        try:
+            while not condition():
+                assert self.process.poll() is None or condition(), self.output
+                for process in self.processes():
+                    with suppress(psutil.Error):
+                        self.listening |= {c.laddr.ip for c in process.net_connections() if c.status == "LISTEN"}
+                time.sleep(1)
+        except BaseException:
+            self.process.kill()
+            raise
+
+    def finish(self, status=0):
+        self.until(lambda: self.process.poll() is not None)
+        assert self.process.returncode == status, self.output
+        return self
+
+    def survivors(self):
+        return psutil.wait_procs(self.processes(), timeout=60)[1] and self.processes()
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def prompt(**fields):
+    return Prompt(**{"row": 0, "origin": "rows.jsonl, line 1", "tokens": [1], "messages": []} | fields)

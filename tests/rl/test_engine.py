@@ -1,0 +1,255 @@
+"""One real trainer and one real vLLM under Ray, driven a call at a time."""
+
+import asyncio
+import json
+import os
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from mcore_rl.data.sample import Sample
+from mcore_rl.errors import RunError
+from mcore_rl.performance import Stopwatch
+from mcore_rl.policy_update import PolicyUpdate
+from mcore_rl.recipe import load_recipe
+from mcore_rl.rollout import cluster
+from mcore_rl.rollout.setup import check_run
+from mcore_rl.rollout.supply import Supply
+from mcore_rl.toy.model import toy_config, write_toy
+from mcore_rl.toy.tokenizer import TOKEN_IDS, VOCAB_SIZE
+from tests.rl.helpers import HERE
+
+CODE = HERE / "user_code.py"
+LONG = np.random.default_rng(0).integers(256, size=700).tolist()
+
+
+@pytest.fixture(scope="module")
+def rig(tmp_path_factory):
+    """A text-only MoE, which vLLM lacks. A bucket is smaller than one expert's tensor (fault 25)."""
+    folder = tmp_path_factory.mktemp("rig")
+    config = toy_config(moe=True, tied=False, hidden_size=64)["text_config"]
+    write_toy(folder / "model", config | {"architectures": ["Qwen3_5MoeForCausalLM"]}, noisy=True)
+    rows = [{"prompt": "x" * (800 if row == 0 else row), "answer": "1"} for row in range(40)]
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows[::-1]))
+    settings = f"""model.path={folder}/model model.dtype=float32 data.train={folder}/rows.jsonl data.shuffle=false
+        data.cache_dir={folder}/cache output={folder}/run rollout.max_new_tokens=6 rollout.bucket_mib=0.03
+        train.steps=9 train.batch_size=4 reward.function={CODE}:parity algorithm.router_replay=true"""
+    setup = check_run(load_recipe(None, settings.split()), gpus=0)
+    setup.job.resume()
+    setup.job.folder.path.mkdir()
+    stack = AsyncExitStack()
+    with cluster.connected(None), asyncio.Runner() as runner:
+        trainers, engines, player = runner.run(stack.enter_async_context(setup.started()))
+        yield SimpleNamespace(run=runner.run, job=setup.job, trainers=trainers, engines=engines, player=player)
+        runner.run(stack.aclose())
+
+
+def in_trainer(rig, function):
+    import ray
+
+    return ray.get(rig.trainers._ranks[0].__ray_call__.remote(function))
+
+
+def generate(rig, prompt, **sampling):
+    return rig.run(rig.engines.generate(0, prompt, {"max_tokens": 8, "seed": 1} | sampling))
+
+
+def gap(rig, prompt, completion, temperature=1.0):
+    tokens = [*prompt, *completion.tokens]
+    sample = Sample(tokens, np.arange(len(tokens)) >= len(prompt), routes=completion.routes)
+    return np.abs(rig.run(rig.trainers.call("logprobs", [sample], temperature))[0] - completion.logprobs).mean()
+
+
+def disturb_weights(rig):
+    def disturb(rank):
+        for shard in rank.trainer.weights.shards:
+            shard.weight.data += 0.5 * shard.weight.data.std().nan_to_num() * torch.randn_like(shard.weight)
+
+    in_trainer(rig, disturb)
+
+
+def groups(rig, count=3, n=4):
+    return [rig.run(rig.player.group(rig.job.train[row], n, {"temperature": 1.0}, [row])) for row in range(count)]
+
+
+def update(rig, episodes, **algorithm):
+    recipe = replace(rig.job.recipe, algorithm=replace(rig.job.recipe.algorithm, **algorithm))
+    watch = Stopwatch()
+    return rig.run(PolicyUpdate(replace(rig.job, recipe=recipe, step=1), rig.trainers, watch).run(episodes)), watch
+
+
+def test_both_sides_score_the_tempered_distribution(rig):
+    """Fault 22."""
+    completion = generate(rig, LONG[:20], temperature=0.5)
+    assert gap(rig, LONG[:20], completion, 0.5) < 0.05 < gap(rig, LONG[:20], completion, 1.0)
+
+
+def test_ids_without_a_token_do_no_harm(rig):
+    """Fault 21."""
+    episodes = groups(rig, count=4, n=8)
+    assert any((one.samples[0].tokens >= VOCAB_SIZE).any() for group in episodes for one in group)
+    assert update(rig, episodes)[0]["rollout/logprob_diff_mean"] < 0.05
+    rig.run(rig.engines.push(1))
+
+
+@pytest.mark.parametrize("end", ["<|im_end|>", "<|endoftext|>"])
+def test_either_end_token_stops_a_response_and_is_in_the_loss(rig, end):
+    """Fault 20."""
+    (episode,) = rig.run(rig.player.group(rig.job.train[0], 1, {"logit_bias": {TOKEN_IDS[end]: 100}}, [0]))
+    (sample,) = episode.samples
+    assert sample.tokens[sample.loss_mask].tolist() == [TOKEN_IDS[end]]
+    assert (episode.truncated, episode.text) == (False, "")
+
+
+def test_no_cache_outlives_an_update(rig):
+    """Fault 26."""
+    generate(rig, LONG)
+    cached = generate(rig, LONG)
+    assert cached.cached_tokens > 0
+    assert gap(rig, LONG, cached) < 0.05
+    disturb_weights(rig)
+    assert gap(rig, LONG, cached) > 0.1
+    rig.run(rig.engines.push(2))
+    fresh = generate(rig, LONG)
+    assert fresh.cached_tokens == 0
+    assert gap(rig, LONG, fresh) < 0.05
+
+
+def test_no_advantage_gives_no_gradient_and_no_needless_work(rig):
+    """Fault 18."""
+    episodes = groups(rig)
+    for one in (one for group in episodes for one in group):
+        one.score.value = 0.3
+    metrics, watch = update(rig, episodes)
+    assert (metrics["actor/grad_norm"], metrics["actor/trained_share"]) == (0, 1 / 12)
+    assert set(watch.seconds) == {"update_actor"}
+    rig.run(rig.engines.push(3))
+
+
+def test_leaving_out_flat_groups_changes_nothing(rig):
+    """A vanishing entropy bonus makes the update train on every episode."""
+    norms = []
+    for bonus in (0, 1e-30):
+        episodes = groups(rig)
+        for number, one in enumerate(one for group in episodes for one in group):
+            one.score.value = number % 2 if number < 4 else 1
+        job = rig.job
+        rig.job = replace(job, recipe=replace(job.recipe, train=replace(job.recipe.train, lr=0.0)))
+        metrics, _ = update(rig, episodes, entropy_bonus=bonus)
+        rig.job = job
+        norms.append(metrics["actor/grad_norm"])
+        assert metrics["actor/trained_share"] == (1 if bonus else 1 / 3)
+    assert norms[0] == pytest.approx(norms[1], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "passes"),
+    [
+        ({"minibatches": 3, "epochs": 2, "loss": "gspo"}, {"old_log_prob"}),
+        ({"kl_coef": 0.1, "correction": "mask"}, {"ref"}),
+        ({"kl_coef": 0.1, "kl_in": "reward", "advantage": "reinforce++"}, {"ref", "old_log_prob"}),
+        ({"advantage": f"{CODE}:signed", "loss": f"{CODE}:plain_gradient"}, set()),
+    ],
+)
+def test_each_algorithm_runs_only_the_passes_that_it_needs(rig, algorithm, passes):
+    rig.run(rig.trainers.all("read_reference", None))
+    before = in_trainer(rig, lambda rank: rank.trainer.optimizer.steps)
+    metrics, watch = update(rig, groups(rig), **algorithm)
+    assert set(watch.seconds) == passes | {"update_actor"}
+    assert metrics["actor/grad_norm"] > 0
+    updates = in_trainer(rig, lambda rank: rank.trainer.optimizer.steps) - before
+    assert updates == algorithm.get("minibatches", 1) * algorithm.get("epochs", 1)
+    rig.run(rig.engines.push(4))
+
+
+@pytest.mark.parametrize("spoilt", [np.nan, -30.0])
+def test_a_bad_gap_stops_the_run_before_any_update(rig, spoilt):
+    """Fault 24."""
+    episodes = groups(rig)
+    for one in (one for group in episodes for one in group):
+        one.samples[0].target_data["rollout_logprobs"][0] = spoilt
+    before = in_trainer(rig, lambda rank: rank.trainer.optimizer.steps)
+    with pytest.raises(RunError, match="max_logprob_diff"):
+        update(rig, episodes)
+    assert in_trainer(rig, lambda rank: rank.trainer.optimizer.steps) == before
+
+
+@pytest.mark.parametrize("refills", [8, 0])
+def test_flat_groups_are_replaced_by_the_next_prompts(rig, refills):
+    recipe = rig.job.recipe
+    algorithm = replace(recipe.algorithm, filter_groups=True, max_refills=refills)
+    recipe = replace(recipe, algorithm=algorithm, rollout=replace(recipe.rollout, n=2))
+    job = replace(rig.job, recipe=recipe, order=replace(rig.job.order, position=8))
+    harvest = rig.run(Supply(job, rig.player).take(8))
+    assert len(harvest.trained) == 8
+    assert sorted(group[0].prompt.row for group in harvest.trained + harvest.filtered) == list(
+        range(job.order.position)
+    )
+    assert all(first.reward == second.reward for first, second in harvest.filtered)
+    assert (
+        bool(harvest.filtered)
+        == all(first.reward != second.reward for first, second in harvest.trained)
+        == bool(refills)
+    )
+
+
+def test_a_dead_engine_is_replaced_and_its_request_redone(rig):
+    import ray
+
+    disturb_weights(rig)
+    rig.run(rig.engines.push(5))
+    actor = psutil.Process(ray.get(rig.engines._actors[0].__ray_call__.remote(lambda _: os.getpid())))
+    children = actor.children(recursive=True)
+
+    async def interrupted():
+        request = asyncio.create_task(rig.engines.generate(0, LONG[:9], {"max_tokens": 300}))
+        await asyncio.sleep(0.2)
+        actor.kill()
+        return await request
+
+    completion = rig.run(interrupted())
+    assert (rig.engines.restarts, len(completion.tokens)) == (1, 300)
+    assert gap(rig, LONG[:9], completion) < 0.05
+    assert children and not [one for one in children if one.is_running() and one.status() != psutil.STATUS_ZOMBIE]
+
+
+def withhold(rank):
+    whole = rank.trainer.export_weights
+    rank.trainer.export_weights = lambda: (pair for pair in whole() if "2.mlp.experts.3.up" not in pair[0])
+
+
+def corrupt(rank):
+    publish = rank._channel.publish
+
+    def flipped(slot, data):
+        data[0] ^= 1
+        publish(slot, data)
+
+    rank._channel.publish = flipped
+
+
+def mend(rank):
+    vars(rank.trainer).pop("export_weights", None)
+    vars(rank._channel).pop("publish", None)
+
+
+@pytest.mark.parametrize(("fault", "message"), [(withhold, r"not arrive.*experts\.3\.up"), (corrupt, "was corrupted")])
+def test_a_faulty_push_is_caught_though_no_weight_has_changed(rig, fault, message):
+    in_trainer(rig, fault)
+    with pytest.raises(RunError, match=message):
+        rig.run(rig.engines.push(6))
+    in_trainer(rig, mend)
+
+
+def test_a_name_that_vllm_drops_in_silence_is_caught(rig):
+    name = "model.layers.1.mlp.experts.2.down_proj.weight"
+    link = rig.engines._link
+    link._model.renamed[name] = link._model.renamed[name].replace("experts.2", "experts.99")
+    rig.run(link.open(rig.engines._actors))
+    with pytest.raises(RunError, match="were not set"):
+        rig.run(rig.engines.push(7))
