@@ -1,5 +1,9 @@
-import pytest
+import re
 
+import pytest
+import yaml
+
+from docs.recipe_keys import PAGE, with_keys
 from mcore_rl.errors import UserError
 from mcore_rl.recipe import Recipe, dump_recipe, load_recipe, require
 
@@ -75,6 +79,9 @@ def test_a_dumped_recipe_loads_again(load):
         ("data:\n\tshuffle: false".encode("utf-16"), "Line 2 is indented with a tab"),
         ("output:\xa0a\ndata:\n  shuffle: false", "Line 1 has a no-break space"),
         ("data:\n\xa0\xa0shuffle: false", "no-break space"),
+        ("model:\n  path:\xa0qwen", "no-break space"),
+        ("model:\n  path:qwen", "'path:qwen'. Write key: value"),
+        ("train: {lr=1}", "train.lr=1. Write key: value"),
         (f"```yaml\n{TEXT}```", "Line 1 is a Markdown code fence"),
         (TEXT.encode("cp1252"), "UTF-8"),
     ],
@@ -91,3 +98,17 @@ def test_a_missing_file_a_bad_override_and_a_missing_key_are_named(tmp_path):
         load_recipe(None, ["train.lr"])
     with pytest.raises(UserError, match=r"data.train is not set"):
         require(load_recipe(None, ["model.path=m"]), "model.path", "data.train")
+
+
+def test_the_page_of_keys_is_up_to_date():
+    page = PAGE.read_text("utf-8")
+    assert page == with_keys(page), "Run: python docs/recipe_keys.py"
+
+
+def test_the_page_gives_every_key_with_a_default_that_can_be_pasted():
+    rows = re.findall(r"^\| `([\w.]+)` \| (?:`(.+?)`)?", with_keys(""), re.MULTILINE)
+    names = set()
+    for section, keys in yaml.safe_load(dump_recipe(Recipe())).items():
+        names |= {f"{section}.{key}" for key in keys} if isinstance(keys, dict) else {section}
+    assert {name for name, _ in rows} == names
+    assert load_recipe(None, [f"{name}={default}" for name, default in rows]) == Recipe()

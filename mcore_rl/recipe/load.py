@@ -104,17 +104,27 @@ def _known_keys(values: dict[Any, Any], section: Any, origin: str, prefix: str =
             kept[name] = _known_keys(value, getattr(section, name), origin, f"{full}.")
         elif value is not None:
             example = fields(getattr(section, name))[0].name
-            raise UserError(f"{origin}: {full} is a section, not a value. Set a key in it, such as {full}.{example}.")
+            advice = _colon_fault(value) or f"Set a key in it, such as {full}.{example}."
+            raise UserError(f"{origin}: {full} is a section, but is given the value {value!r}. {advice}")
     return kept
 
 
 def _nearest(name: str, value: Any) -> str:
     keys = [known for known, _, _ in walk(Recipe())]
-    if "\xa0" in name:
-        return "It has a no-break space. Type a plain one."
+    if fault := _colon_fault(name):
+        return fault
     if "." in name and name in keys:
         return f"In a file, write {name.partition('.')[2]} inside the section {name.partition('.')[0]}."
     if "." not in name and isinstance(value, dict):
         return suggest(name, (spec.name for spec in fields(Recipe)))
     misplaced = [known for known in keys if known.rpartition(".")[2] == name.rpartition(".")[2]]
     return suggest(name, misplaced or keys)
+
+
+def _colon_fault(text: Any) -> str:
+    """Without a colon and a plain space between them, YAML reads a key and its value as one piece of text."""
+    if "\xa0" in str(text):
+        return "It has a no-break space. Type a plain one."
+    if re.match(r"[\w.]+ ?[:=\uff1a]", str(text)):
+        return "Write key: value, with a colon and a space."
+    return ""
