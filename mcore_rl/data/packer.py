@@ -10,6 +10,7 @@ def pack(
     *,
     ranks: int = 1,
     multiple: int = 1,
+    fewest: int = 1,
     padded: bool = False,
     attention_share: float = 0.0,
 ) -> list[list[list[int]]]:
@@ -23,7 +24,7 @@ def pack(
     longest_first = sorted(range(len(lengths)), key=lambda i: -lengths[i])
     fill = _fill_padded if padded else _fill_packed
     by_rank = [fill(share, lengths, budget) for share in _balance(longest_first, costs, ranks)]
-    count = -(-max(1, *map(len, by_rank)) // multiple) * multiple
+    count = -(-max(fewest, *map(len, by_rank)) // multiple) * multiple
     return [_spread(batches, count) for batches in by_rank]
 
 

@@ -38,9 +38,16 @@ def episode_numbers(samples: Sequence[Sample]) -> list[int]:
 
 class Batcher:
     def __init__(
-        self, model: Architecture, parallel: ParallelConfig, budget: int, padded: bool, device: torch.device
+        self,
+        model: Architecture,
+        parallel: ParallelConfig,
+        budget: int,
+        padded: bool,
+        device: torch.device,
+        multiple: int = 1,
     ) -> None:
         self.model, self.parallel, self.budget, self.padded, self.device = model, parallel, budget, padded, device
+        self.multiple = multiple * parallel.cp * (parallel.tp if parallel.sp else 1)
         self.rotary = RotaryTables(model, device)
         quadratic = (model.flops([2]) - 2 * model.flops([1])) / 2
         self.attention_share = quadratic / (model.flops([1]) - quadratic)
@@ -58,6 +65,7 @@ class Batcher:
             self.budget,
             ranks=self.parallel.dp or 1,
             multiple=self.parallel.pp if self.parallel.vpp > 1 else 1,
+            fewest=2 * self.parallel.pp if self.parallel.vpp > 1 else 1,  # with just pp, the stages deadlock
             padded=self.padded,
             attention_share=self.attention_share,
         )[parallel_state.get_data_parallel_rank()]
@@ -111,7 +119,7 @@ class Batcher:
 
     def _segments(self, lengths: list[int]) -> Segments:
         """Padding makes the tokens divide among the ranks, and gives an empty micro-batch something to compute."""
-        multiple = self.parallel.cp * (self.parallel.tp if self.parallel.sp else 1)
+        multiple = self.multiple
         if not lengths:
             lengths = [multiple]
         elif self.padded:
