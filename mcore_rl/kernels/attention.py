@@ -2,9 +2,13 @@
 
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mcore_rl.kernels.choice import tuned
 from mcore_rl.kernels.segments import Segments
+
+LONG = 65536
+"""From here cuDNN's faster kernel repays the plan that it makes for each new length."""
 
 
 def attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments) -> torch.Tensor:
@@ -13,6 +17,9 @@ def attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segme
         return _dense(*map(segments.batched, (query, key, value))).flatten(0, 1)
     if not tuned(query):
         return reference(query, key, value, segments)
+    if max(segments.lengths) >= LONG:
+        with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
+            return reference(query, key, value, segments)
     from torch.nn.attention.varlen import varlen_attn
 
     bounds, longest = segments.bounds, max(segments.lengths)

@@ -1,10 +1,14 @@
 """Which implementation each operation takes."""
 
 import os
+from importlib import import_module
+from importlib.util import find_spec
 
 import torch
+from packaging.version import Version
 
 from mcore_rl.bridges.architecture import Architecture
+from mcore_rl.errors import UserError
 
 
 def tuned(tensor: torch.Tensor) -> bool:
@@ -17,6 +21,14 @@ def flash_qla_applies(key_dim: int, value_dim: int) -> bool:
     return supported and os.environ.get("FLA_FLASH_QLA") != "0"
 
 
+def check_delta_rule(capability: tuple[int, int], triton: str, has_tilelang: bool) -> None:
+    if capability[0] == 9 and Version("3.4") <= Version(triton) < Version("3.7.1") and not has_tilelang:
+        raise UserError(
+            f"On Hopper, Triton {triton} computes wrong gradients for the delta rule. "
+            "Install tilelang, whose kernels avoid the fault, and leave FLA_TILELANG unset."
+        )
+
+
 def describe_kernels(model: Architecture, device: torch.device, dtype: torch.dtype, layout: str) -> str:
     if device.type != "cuda":
         return "Kernels: the torch references, as there is no GPU."
@@ -24,6 +36,8 @@ def describe_kernels(model: Architecture, device: torch.device, dtype: torch.dty
         return "Kernels: the slow torch references, as the tuned ones take bfloat16 only. Set model.dtype=bfloat16."
     chosen = {"attention": "variable-length flash attention" if layout == "packed" else "SDPA on padded batches"}
     if model.gdn:
+        has_tilelang = bool(find_spec("tilelang")) and os.environ.get("FLA_TILELANG") != "0"
+        check_delta_rule(torch.cuda.get_device_capability(), import_module("triton").__version__, has_tilelang)
         chosen["delta rule"] = "FlashQLA" if flash_qla_applies(model.gdn.key_dim, model.gdn.value_dim) else "fla"
         chosen["convolution"] = "Triton"
     if model.moe:

@@ -1,4 +1,6 @@
-"""Matrix products that torch's modules do not offer."""
+"""The experts' matrix products, and the moves of tokens to them and back. R rows are T tokens times top k."""
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -6,21 +8,53 @@ import torch.nn.functional as F
 from mcore_rl.kernels.choice import tuned
 
 
-def accumulate_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
-    """total += left @ right, for an fp32 total, with no rounding to bf16 in between."""
-    if tuned(left):
-        torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
-    else:
-        total.addmm_(left.float(), right.float())
-
-
 def grouped_linear(x: torch.Tensor, weight: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
-    """Each expert's weight, of [E, out, in], applied to its `counts[e]` consecutive rows of x [T, in]."""
+    """Each expert's weight, of [E, out, in], applied to its `counts[e]` consecutive rows of x [R, in]."""
     if tuned(x) and len(x):
-        ends = counts.to(x.device, non_blocking=True).cumsum(0, dtype=torch.int32)
-        return F.grouped_mm(x, weight.mT, offs=ends)
+        return _Grouped.apply(x, weight, counts.to(x.device, non_blocking=True).cumsum(0, dtype=torch.int32))
     return grouped_reference(x, weight, counts)
 
 
 def grouped_reference(x: torch.Tensor, weight: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
     return torch.cat([F.linear(rows, one) for rows, one in zip(x.split(counts.tolist()), weight, strict=True)])
+
+
+class _Grouped(torch.autograd.Function):
+    """Autograd's own gradient of the weight comes out transposed, and would be copied."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(x, weight, ends)
+        return F.grouped_mm(x, weight.mT, offs=ends)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None, None]:
+        (x, weight, ends), by_y = ctx.saved_tensors, gradients[0].contiguous()
+        by_weight = F.grouped_mm(by_y.T, x, offs=ends) if ctx.needs_input_grad[1] else None
+        return F.grouped_mm(by_y, weight, offs=ends), by_weight, None
+
+
+class Spread(torch.autograd.Function):
+    """[R, C] from [T, C]. `tokens` [R] has each row's token, and `rows` [T, top k] each token's rows."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, tokens: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(tokens, rows)
+        return x.index_select(0, tokens)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return Collect.apply(gradients[0], *ctx.saved_tensors), None, None
+
+
+class Collect(torch.autograd.Function):
+    """The sum of each token's rows. It and `Spread` are each other's gradient, so neither needs atomic adds."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, tokens: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(tokens, rows)
+        return F.embedding_bag(rows, x, mode="sum")
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return Spread.apply(gradients[0], *ctx.saved_tensors), None, None

@@ -14,12 +14,11 @@ from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSub
 from megatron.core.models.hybrid.hybrid_model import HybridModel
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.ssm.mlp_layer import MLPLayer
-from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.attention import SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.mlp import MLPSubmodules
-from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
+from megatron.core.transformer.moe.moe_layer import MoESubmodules
 from megatron.core.transformer.transformer_layer import (
     MoETransformerLayer,
     TransformerLayer,
@@ -28,15 +27,17 @@ from megatron.core.transformer.transformer_layer import (
 
 from mcore_rl.bridges.architecture import Architecture
 from mcore_rl.model.attention import Attention, CoreAttention
+from mcore_rl.model.backends import Linears, linears
 from mcore_rl.model.gdn import GatedDeltaNet
 from mcore_rl.model.head import Head
-from mcore_rl.model.layers import Mlp, Norm, NormLinear, SharedExpert
-from mcore_rl.model.moe import SoftmaxRouter, StackedExperts
+from mcore_rl.model.layers import Mlp, Norm, SharedExpert
+from mcore_rl.model.moe import Moe, SoftmaxRouter, StackedExperts
+from mcore_rl.patches import weight_gradients
 from mcore_rl.recipe import ParallelConfig
 
 
 def megatron_config(
-    model: Architecture, parallel: ParallelConfig, dtype: torch.dtype, recompute: str = "none"
+    model: Architecture, parallel: ParallelConfig, dtype: torch.dtype, recompute: str = "none", fp8: bool = False
 ) -> TransformerConfig:
     optional: dict[str, Any] = {}
     if gdn := model.gdn:
@@ -57,7 +58,9 @@ def megatron_config(
             "moe_shared_expert_intermediate_size": moe.shared_width or None,
             "moe_shared_expert_gate": bool(moe.shared_width),
         }
-    if recompute == "full":
+    if fp8:  # scaling by the current tensor leaves no state for a checkpoint to hold
+        optional |= {"fp8": "hybrid", "fp8_recipe": "tensorwise"}
+    if recompute in ("full", "offload"):
         optional |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
     elif recompute == "selective":
         optional |= {"recompute_granularity": "selective", "recompute_modules": ["moe" if moe else "mlp"]}
@@ -85,6 +88,7 @@ def megatron_config(
         pipeline_dtype=dtype,
         bf16=dtype == torch.bfloat16,
         calculate_per_token_loss=True,  # gradients are summed, never averaged: our losses come normalised
+        gradient_accumulation_fusion=True,
         variable_seq_lengths=True,
         moe_token_dispatcher_type="alltoall",
         tensor_model_parallel_size=parallel.tp,
@@ -98,15 +102,18 @@ def megatron_config(
     )
 
 
-def build_chunks(model: Architecture, parallel: ParallelConfig, config: TransformerConfig) -> list[HybridModel]:
+def build_chunks(
+    model: Architecture, parallel: ParallelConfig, config: TransformerConfig, backend: str = "native"
+) -> list[HybridModel]:
     """This rank's parts of the model, unfilled: one, or one for each interleaved chunk."""
+    weight_gradients.apply()
     layers = (("G" if mixer == "gdn" else "*") + ("E" if model.moe else "-") for mixer in model.mixers)
     pattern = "|".join("".join(islice(layers, count)) for count in parallel.layers_per_stage or [len(model.mixers)])
     chunks = []
     for stage in range(parallel.vpp) if parallel.vpp > 1 else [None]:
         chunk = HybridModel(
             config,
-            _stack_spec(model),
+            _stack_spec(model, linears(backend)),
             vocab_size=-(-model.vocab_size // parallel.tp) * parallel.tp,
             max_sequence_length=model.rope.max_positions,
             hybrid_layer_pattern=pattern,
@@ -119,6 +126,8 @@ def build_chunks(model: Architecture, parallel: ParallelConfig, config: Transfor
         )
         if chunk.post_process:
             chunk.output_layer = Head(chunk.output_layer, model.vocab_size)
+        for weight in chunk.parameters():
+            weight.zero_out_wgrad = False  # embedding and head both add to a tied weight's buffer themselves
         chunks.append(chunk.to(torch.cuda.current_device()))
     return chunks
 
@@ -131,7 +140,7 @@ def global_parameters(chunk: HybridModel) -> Iterator[tuple[str, torch.nn.Parame
         yield name, weight
 
 
-def _stack_spec(model: Architecture) -> ModuleSpec:
+def _stack_spec(model: Architecture, linear: Linears) -> ModuleSpec:
     def mixer(spec: ModuleSpec) -> ModuleSpec:
         parts = TransformerLayerSubmodules(self_attention=spec, self_attn_bda=get_bias_dropout_add)
         return ModuleSpec(TransformerLayer, submodules=parts)
@@ -141,22 +150,22 @@ def _stack_spec(model: Architecture) -> ModuleSpec:
 
     head_norm = Norm if model.attention.qk_norm else None
     attention = SelfAttentionSubmodules(
-        linear_qkv=NormLinear,
+        linear_qkv=linear.after_norm,
         core_attention=CoreAttention,
-        linear_proj=RowParallelLinear,
+        linear_proj=linear.row,
         q_layernorm=head_norm,
         k_layernorm=head_norm,
     )
-    dense = MLPSubmodules(linear_fc1=NormLinear, linear_fc2=RowParallelLinear)
-    shared = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
+    dense = MLPSubmodules(linear_fc1=linear.after_norm, linear_fc2=linear.row)
+    shared = MLPSubmodules(linear_fc1=linear.column, linear_fc2=linear.row)
     moe = MoESubmodules(
         experts=StackedExperts, shared_experts=partial(SharedExpert, submodules=shared), router=SoftmaxRouter
     )
     parts = HybridStackSubmodules(
-        gdn_layer=mixer(ModuleSpec(GatedDeltaNet)),
+        gdn_layer=mixer(ModuleSpec(GatedDeltaNet, submodules=linear)),
         attention_layer=mixer(ModuleSpec(Attention, {"attn_mask_type": AttnMaskType.causal}, attention)),
         mlp_layer=feed_forward(MLPLayer, mlp=partial(Mlp.as_mlp_submodule, submodules=dense)),
-        moe_layer=feed_forward(MoETransformerLayer, pre_mlp_layernorm=Norm, mlp=partial(MoELayer, submodules=moe)),
+        moe_layer=feed_forward(MoETransformerLayer, pre_mlp_layernorm=Norm, mlp=partial(Moe, submodules=moe)),
         final_norm=Norm,
     )
     return ModuleSpec(HybridStack, submodules=parts)

@@ -4,19 +4,20 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from megatron.core.tensor_parallel import RowParallelLinear
 from megatron.core.transformer import MegatronModule, TransformerConfig
 
 from mcore_rl.kernels.convolution import conv_silu
 from mcore_rl.kernels.delta_rule import delta_rule
 from mcore_rl.kernels.norm import rms_norm
 from mcore_rl.model.context import share, to_heads, to_tokens
-from mcore_rl.model.layers import NormLinear, parameter
+from mcore_rl.model.layers import parameter
 from mcore_rl.model.pack import Pack
 
 
 class GatedDeltaNet(MegatronModule):
-    def __init__(self, config: TransformerConfig, layer_number: int, pg_collection: Any, **_: Any) -> None:
+    def __init__(
+        self, config: TransformerConfig, submodules: Any, layer_number: int, pg_collection: Any, **_: Any
+    ) -> None:
         super().__init__(config)
         self.layer_number, self.cp, tp = layer_number, pg_collection.cp, pg_collection.tp
         self.key_dim, self.value_dim = config.linear_key_head_dim, config.linear_value_head_dim
@@ -25,15 +26,16 @@ class GatedDeltaNet(MegatronModule):
         self.sections = [keys, keys, values, values, heads, heads]
 
         options = {"config": config, "init_method": config.init_method, "bias": False, "tp_group": tp}
-        self.in_proj = NormLinear(config.hidden_size, sum(self.sections) * tp.size(), **options)
+        options |= {"is_expert": False, "skip_bias_add": True}
+        self.in_proj = submodules.after_norm(
+            config.hidden_size, sum(self.sections) * tp.size(), gather_output=False, **options
+        )
         self.conv1d = _Weight(parameter(config, 2 * keys + values, 1, config.linear_conv_kernel_dim, split_axis=0))
         self.A_log = parameter(config, heads, split_axis=0)
         self.dt_bias = parameter(config, heads, split_axis=0)
         # One weight for all heads, so each TP rank sees only a part of its gradient, with or without SP.
         self.out_norm = _Weight(parameter(config, self.value_dim, sum_gradients_across_tp_domain=True))
-        self.out_proj = RowParallelLinear(
-            values * tp.size(), config.hidden_size, input_is_parallel=True, skip_bias_add=True, **options
-        )
+        self.out_proj = submodules.row(values * tp.size(), config.hidden_size, input_is_parallel=True, **options)
 
     def forward(self, hidden_states: torch.Tensor, packed_seq_params: Pack, **_: Any) -> tuple[torch.Tensor, None]:
         segments = packed_seq_params.segments

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from megatron.core import tensor_parallel
 
 from mcore_rl.kernels import softmax
-from mcore_rl.kernels.products import accumulate_product
+from mcore_rl.patches.weight_gradients import add_weight_gradient
 
 CHUNK_LOGITS = 1 << 30
 REFERENCE_CHUNK_LOGITS = 1 << 25
@@ -64,7 +64,7 @@ class Head(torch.nn.Module):
             terms = torch.stack([normaliser[chunk], entropy[chunk], by_logprob, by_entropy])
             by_logits = softmax.gradient(logits, targets[chunk], task.temperature, terms)
             torch.mm(by_logits, rows, out=by_hidden[chunk])
-            accumulate_product(weight.main_grad[: self.rows], by_logits.T, hidden[chunk])
+            add_weight_gradient(hidden[chunk], by_logits, weight.main_grad[: self.rows])
 
         for chunk in chunks:
             logits = hidden[chunk] @ rows.T
@@ -95,11 +95,16 @@ class _KnownGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, by_hidden: torch.Tensor) -> torch.Tensor:
         ctx.save_for_backward(by_hidden)
-        ctx.weight_shape = weight.shape
+        ctx.weight = weight
         return hidden.new_zeros((), dtype=torch.float32)
 
     @staticmethod
     def backward(ctx: Any, *_: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None]:
         # The weight's gradient is already in DDP's buffer, but DDP reduces it only after autograd reports one.
         (by_hidden,) = ctx.saved_tensors
-        return by_hidden, by_hidden.new_zeros(()).expand(ctx.weight_shape), None
+        ctx.weight.grad_added_to_main_grad = True
+        return (
+            by_hidden,
+            torch._efficientzerotensor(ctx.weight.shape, dtype=by_hidden.dtype, device=by_hidden.device),
+            None,
+        )

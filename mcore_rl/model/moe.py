@@ -1,24 +1,55 @@
 """The router and the experts inside Megatron's MoE layer."""
 
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from megatron.core import tensor_parallel
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from megatron.core.transformer.moe.router import Router
 
-from mcore_rl.kernels.products import grouped_linear
+from mcore_rl.kernels.products import Collect, Spread, grouped_linear
 from mcore_rl.kernels.swiglu import swiglu
 from mcore_rl.model.context import share
 from mcore_rl.model.layers import parameter
 from mcore_rl.model.pack import Balance, Pack
 
 
+class Moe(MoELayer):
+    """With all experts on this rank, tokens reach them by one sort. Megatron's dispatcher would wait for the GPU."""
+
+    def forward(self, hidden_states: torch.Tensor, packed_seq_params: Pack, **options: Any) -> Any:
+        if self.config.expert_model_parallel_size * self.config.expert_tensor_parallel_size > 1:
+            return super().forward(hidden_states, packed_seq_params=packed_seq_params, **options)
+        mix = partial(self._mix, packed_seq_params)
+        return tensor_parallel.checkpoint(mix, False, hidden_states) if self.moe_layer_recompute else mix(
+            hidden_states
+        ), None
+
+    def _mix(self, pack: Pack, hidden: torch.Tensor) -> torch.Tensor:
+        weights, chosen = self.router(hidden, packed_seq_params=pack, dense=False)
+        experts, order = chosen.flatten().to(torch.int16).sort(stable=True)
+        numbers = torch.arange(len(order), device=order.device)
+        places = order // chosen.shape[1], torch.empty_like(order).scatter_(0, order, numbers).view_as(chosen)
+        starts = torch.arange(self.config.num_moe_experts + 1, dtype=torch.int16, device=order.device)
+        counts = torch.searchsorted(experts, starts).diff()
+        rows, _ = self.experts(Spread.apply(hidden.squeeze(1), *places), counts, weights.flatten().gather(0, order))
+        mixed = Collect.apply(rows, *places).unsqueeze(1)
+        return mixed + self.shared_experts(hidden) if self.use_shared_expert else mixed
+
+
 class SoftmaxRouter(Router):
-    def forward(self, hidden: torch.Tensor, *_: Any, packed_seq_params: Pack, **__: Any) -> tuple[torch.Tensor, ...]:
-        """Each token's weight for every expert, and whether it goes there: both [T, E]."""
+    def forward(
+        self, hidden: torch.Tensor, *_: Any, packed_seq_params: Pack, dense: bool = True, **__: Any
+    ) -> tuple[torch.Tensor, ...]:
+        """Each token's weight for every expert, and whether it goes there: both [T, E].
+
+        If not `dense`, its weights and its experts: both [T, top k].
+        """
         replayed = packed_seq_params.routes
         if replayed is not None:  # Megatron counts mixers and MLPs as layers, from 1
             replayed = share(share(replayed[:, self.layer_number // 2 - 1], self.cp_group), self.tp_group)
@@ -28,7 +59,7 @@ class SoftmaxRouter(Router):
             loss = self._balance_loss(probabilities, routed, balance, len(packed_seq_params.segments.lengths))
             balance.losses[self.layer_number] = loss.detach()
             weights = MoEAuxLossAutoScaler.apply(weights, loss)
-        return torch.zeros_like(probabilities).scatter(1, chosen, weights), routed
+        return (torch.zeros_like(probabilities).scatter(1, chosen, weights), routed) if dense else (weights, chosen)
 
     def routing(
         self, logits: torch.Tensor, replayed: torch.Tensor | None = None

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import Field, fields, is_dataclass
+from importlib.util import find_spec
 from typing import Any
 
 from mcore_rl.errors import UserError
@@ -26,6 +27,10 @@ def check_values(recipe: Recipe) -> None:
     betas = recipe.train.betas
     if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
         raise UserError(f"train.betas is {betas}, but must be two numbers from 0 to below 1, such as [0.9, 0.999].")
+    if recipe.model.fp8 and (recipe.model.backend, recipe.model.dtype) != ("te", "bfloat16"):
+        raise UserError("model.fp8 needs model.backend=te and model.dtype=bfloat16.")
+    if recipe.model.backend == "te" and not find_spec("transformer_engine"):
+        raise UserError("model.backend=te needs Transformer Engine. docs/performance.md says how to install it.")
     if recipe.train.min_lr > recipe.train.lr:
         raise UserError(f"train.min_lr ({recipe.train.min_lr}) is above train.lr ({recipe.train.lr}). Lower it.")
     for name, value in (("data.train", recipe.data.train), ("data.val", recipe.data.val)):

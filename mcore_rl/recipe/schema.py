@@ -16,6 +16,8 @@ def key(default: Any, help: str, **limits: Any) -> Any:
 class ModelConfig:
     path: str = key("", "A Hugging Face folder or hub name, a Megatron checkpoint or a training checkpoint.")
     dtype: str = key("bfloat16", "The type of weights and activations.", choices=("bfloat16", "float32"))
+    backend: str = key("native", "Whose linear layers: Megatron's, or Transformer Engine's.", choices=("native", "te"))
+    fp8: bool = key(False, "Multiply in FP8 in the linear layers outside experts and head. Needs `backend: te`.")
     trust_remote_code: bool = key(False, "Let the tokenizer run code that comes with the model.")
 
 
@@ -76,9 +78,11 @@ class TrainConfig:
     freeze_router: bool = key(False, "Leave the weights of MoE routers as they are.")
     recompute: str = key(
         "none",
-        "Activations to compute again in the backward pass: the MLPs' (`selective`), or all (`full`).",
-        choices=("none", "selective", "full"),
+        "Activations to compute again in the backward pass: the MLPs' (`selective`), or all (`full`). "
+        "`offload` is `full` with the layers' inputs kept in host memory.",
+        choices=("none", "selective", "full", "offload"),
     )
+    optimizer_on_host: bool = key(False, "Keep fp32 masters and Adam's moments in host memory: 12 bytes a weight.")
     save_every: int | None = key(None, "Steps between checkpoints. One is always written at the end.", min=1)
     keep_checkpoints: int = key(2, "How many of the newest checkpoints to keep.", min=1)
     export_every: int | None = key(None, "Steps between Hugging Face exports to `exports/step-N`.", min=1)

@@ -1,7 +1,7 @@
 """Tensors that live in host memory while the GPU has other work."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
@@ -11,6 +11,19 @@ from mcore_rl.trainer.weights import Shard
 
 def _on_host(like: torch.Tensor) -> torch.Tensor:
     return torch.empty(like.shape, dtype=like.dtype, pin_memory=like.is_cuda)
+
+
+def inputs_on_host(hidden_size: int) -> AbstractContextManager:
+    """Inside, the hidden states that recomputed layers keep for the backward pass go to the host."""
+
+    def pack(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.device]:
+        moves = tensor.shape[1:] == (1, hidden_size)
+        if not moves:
+            return tensor, tensor.device
+        kept = _on_host(tensor).copy_(tensor.detach(), non_blocking=True)
+        return kept, tensor.device
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved[0].to(saved[1], non_blocking=True))
 
 
 class Offloader:

@@ -11,6 +11,7 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
 from mcore_rl.bridges.training_format import State
 from mcore_rl.recipe import TrainConfig
+from mcore_rl.trainer.host_adam import HostAdamW
 
 Held = State | Literal["gradient"]
 
@@ -20,8 +21,13 @@ class _Share:
     """The run of a flattened parameter that this rank updates."""
 
     span: slice
-    master: torch.Tensor
+    handle: torch.Tensor
+    """The optimizer's parameter, which has the gradient."""
     adam: dict[str, torch.Tensor]
+
+    @property
+    def master(self) -> torch.Tensor:
+        return self.adam.get("master", self.handle)
 
 
 class Optimizer:
@@ -60,13 +66,13 @@ class Optimizer:
         self._megatron.prepare_grads()
         for weight, share in self._shares.items():
             if getattr(weight, "frozen", False):
-                share.master.grad = None  # Adam then skips it, and so does the norm
+                share.handle.grad = None  # Adam then skips it, and so does the norm
         norm = float(self._megatron.get_grad_norm())
         if not math.isfinite(norm):
             return norm
         if 0 < self.train.clip_grad < norm:
-            masters = [share.master for share in self._shares.values()]
-            torch.nn.utils.clip_grads_with_norm_(masters, self.train.clip_grad, torch.tensor(norm))
+            handles = [share.handle for share in self._shares.values()]
+            torch.nn.utils.clip_grads_with_norm_(handles, self.train.clip_grad, torch.tensor(norm))
         for group in (group for adam in self._adams for group in adam.param_groups):
             group["lr"] = lr
         self._megatron.step_with_ready_grads()
@@ -75,6 +81,8 @@ class Optimizer:
 
     def own_tensors(self) -> list[torch.Tensor]:
         """The state that is no view of the model: an fp32 weight is its own master."""
+        if self.train.optimizer_on_host:
+            return []
         masters = [share.master for weight, share in self._shares.items() if weight.dtype != torch.float32]
         return masters + [share.adam[name] for share in self._shares.values() for name in ("exp_avg", "exp_avg_sq")]
 
@@ -110,16 +118,22 @@ class Optimizer:
         """Use torch's fused AdamW whatever else is installed, so that the state has one form."""
         groups = [{"params": g["params"], "weight_decay": g["weight_decay"]} for g in part.optimizer.param_groups]
         betas = (self.train.betas[0], self.train.betas[1])
-        adam = part.optimizer = torch.optim.AdamW(groups, betas=betas, eps=self.train.eps, fused=True)
+        on_host = self.train.optimizer_on_host
+        adam = part.optimizer = (HostAdamW if on_host else torch.optim.AdamW)(
+            groups, betas=betas, eps=self.train.eps, fused=True
+        )
         self._adams.append(adam)
         weights = [weight for group in part.model_float16_groups + part.model_fp32_groups for weight in group]
         masters = [master for group in part.shard_fp32_from_float16_groups + part.shard_fp32_groups for master in group]
         for weight, master in zip(weights, masters, strict=True):
             # Each gets its own step tensor. With a shared one, Adam would count a step once per parameter.
-            adam.state[master] = {
-                "step": master.new_zeros(()),
-                "exp_avg": torch.zeros_like(master),
-                "exp_avg_sq": torch.zeros_like(master),
-            }
+            adam.state[master] = {"step": master.new_zeros(())}
             span = part._get_model_param_range_map(weight)["param"]
+            names = ["exp_avg", "exp_avg_sq"]
+            if on_host and weight.dtype != torch.float32:
+                names.append("master")
+                master.data = weight.main_grad.view(-1)[span.start : span.end]
+            for name in names:
+                place = {"pin_memory": master.is_cuda} if on_host else {"device": master.device}
+                adam.state[master][name] = torch.zeros(master.shape, **place)
             self._shares[weight] = _Share(slice(span.start, span.end), master, adam.state[master])

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -26,7 +27,7 @@ from mcore_rl.patches import packed_batches
 from mcore_rl.recipe import Recipe
 from mcore_rl.trainer import world
 from mcore_rl.trainer.checkpoint import load_moments, load_weights, save_checkpoint
-from mcore_rl.trainer.memory import Offloader, Reference
+from mcore_rl.trainer.memory import Offloader, Reference, inputs_on_host
 from mcore_rl.trainer.microbatch import Batcher, MicroBatch
 from mcore_rl.trainer.objective import Objective, Outcome
 from mcore_rl.trainer.optimizer import Held, Optimizer
@@ -49,13 +50,17 @@ class Trainer:
         self.parallel = world.layout_for_ranks(recipe.parallel, self.model, dist.get_world_size())
         world.start_megatron(self.parallel, recipe.train.seed)
 
+        if recipe.model.backend == "te" and self.device.type != "cuda":
+            raise UserError("model.backend=te needs a GPU. Use native: checkpoints are the same.")
         layout = packed_batches.apply(recipe.data.layout, self.device)
         self.kernels = describe_kernels(self.model, self.device, self.dtype, layout)
         budget = recipe.train.tokens_per_microbatch
-        self._batcher = Batcher(self.model, self.parallel, budget, layout == "padded", self.device)
+        self._batcher = Batcher(
+            self.model, self.parallel, budget, layout == "padded", self.device, 16 if recipe.model.fp8 else 1
+        )
 
-        config = megatron_config(self.model, self.parallel, self.dtype, recipe.train.recompute)
-        chunks = build_chunks(self.model, self.parallel, config)
+        config = megatron_config(self.model, self.parallel, self.dtype, recipe.train.recompute, recipe.model.fp8)
+        chunks = build_chunks(self.model, self.parallel, config, recipe.model.backend)
         self.weights = Weights(chunks, self.source)
         for shard in self.weights.shards:
             shard.weight.frozen = recipe.train.freeze_router and ".router." in shard.rule.parameter  # type: ignore
@@ -202,5 +207,6 @@ class Trainer:
             objective.record(batch, scores)
             return carrier
 
-        output = chunk(batch.tokens, None, None, packed_seq_params=batch.pack, output_processor=head)
+        with inputs_on_host(self.model.hidden_size) if self.recipe.train.recompute == "offload" else nullcontext():
+            output = chunk(batch.tokens, None, None, packed_seq_params=batch.pack, output_processor=head)
         return output, lambda carrier: (carrier.clone(), 0, {})

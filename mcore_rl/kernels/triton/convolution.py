@@ -9,23 +9,9 @@ import triton.language as tl
 from mcore_rl.kernels.triton.tiles import dense_heads, silu_and_slope
 
 ROWS = 16
-RUNS = 8
-"""Of ROWS tokens, over which a backward program sums the filter's gradient."""
-
-
-@triton.jit
-def _lagged(X, tokens, offsets, columns, inside, stride, lag):
-    return tl.load(X + (tokens - lag) * stride + columns, inside & (offsets >= lag), 0.0).to(tl.float32)
-
-
-@triton.jit
-def _convolved(X, W, tokens, offsets, columns, inside, stride, D: tl.constexpr, K: tl.constexpr):
-    """W is [K, channels], already at this head."""
-    total = tl.zeros([tokens.shape[0], columns.shape[1]], tl.float32)
-    for lag in tl.static_range(K):
-        tap = tl.load(W + (K - 1 - lag) * tl.num_programs(1) * D + columns, columns < D, 0.0)
-        total += _lagged(X, tokens, offsets, columns, inside, stride, lag) * tap
-    return total
+RUN = 64
+"""The tokens of a forward, and of a backward program."""
+STAGES = 6
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -36,7 +22,11 @@ def _forward(
     head, columns = tl.program_id(1), tl.arange(0, WIDTH)[None, :]
     tokens = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     inside, offsets = (tokens < count) & (columns < D), tl.load(OFFSETS + tokens, tokens < count, 0)
-    y = _convolved(X + head * head_stride, W + head * D, tokens, offsets, columns, inside, token_stride, D, K)
+    y = tl.zeros([ROWS, WIDTH], tl.float32)
+    for lag in tl.static_range(K):
+        x = tl.load(X + (tokens - lag) * token_stride + head * head_stride + columns, inside & (tokens >= lag), 0.0)
+        tap = tl.load(W + ((K - 1 - lag) * tl.num_programs(1) + head) * D + columns, columns < D, 0.0)
+        y += tl.where(offsets >= lag, x, 0.0).to(tl.float32) * tap
     y *= tl.sigmoid(y)
     if EPS is not None:
         y *= tl.rsqrt(tl.sum(y * y, 1) + EPS)[:, None]
@@ -44,45 +34,43 @@ def _forward(
 
 
 @triton.jit(do_not_specialize=["count"])
-def _through_activation(
-    X, W, OFFSETS, DY, DC, count, token_stride, head_stride,
-    EPS: tl.constexpr, D: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
+def _backward(
+    X, W, OFFSETS, DY, DX, DW, count, token_stride, head_stride,
+    EPS: tl.constexpr, D: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr, RUN: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    head, columns = tl.program_id(1), tl.arange(0, WIDTH)[None, :]
-    tokens = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    inside, offsets = (tokens < count) & (columns < D), tl.load(OFFSETS + tokens, tokens < count, 0)
-    total = _convolved(X + head * head_stride, W + head * D, tokens, offsets, columns, inside, token_stride, D, K)
-    y, slope = silu_and_slope(total)
-    dense = (tokens * tl.num_programs(1) + head) * D + columns
-    by_y = tl.load(DY + dense, inside, 0.0).to(tl.float32)
-    if EPS is not None:
-        scale = tl.rsqrt(tl.sum(y * y, 1) + EPS)[:, None]
-        by_y = (by_y - y * scale * scale * tl.sum(by_y * y, 1)[:, None]) * scale
-    tl.store(DC + dense, by_y * slope, inside)
-
-
-@triton.jit(do_not_specialize=["count"])
-def _through_filter(
-    X, W, OFFSETS, DC, DX, DW, count, token_stride, head_stride,
-    D: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, RUNS: tl.constexpr,
-):  # fmt: skip
-    head, columns, channels = tl.program_id(1), tl.arange(0, WIDTH)[None, :], tl.num_programs(1) * D
-    by_taps = (tl.zeros([ROWS, WIDTH], tl.float32),) * K
-    for run in range(RUNS):
-        tokens = ((tl.program_id(0).to(tl.int64) * RUNS + run) * ROWS + tl.arange(0, ROWS))[:, None]
-        inside, dense = (tokens < count) & (columns < D), tokens * channels + head * D + columns
-        x = tl.load(X + tokens * token_stride + head * head_stride + columns, inside, 0.0).to(tl.float32)
-        by_x, summed = tl.zeros([ROWS, WIDTH], tl.float32), ()
-        for lag in tl.static_range(K):
-            reads_this = tl.load(OFFSETS + tokens + lag, tokens + lag < count, -1) >= lag
-            later = tl.load(DC + dense + lag * channels, reads_this & (columns < D), 0.0).to(tl.float32)
-            by_x += later * tl.load(W + (K - 1 - lag) * channels + head * D + columns, columns < D, 0.0)
-            summed += (by_taps[lag] + later * x,)
-        by_taps = summed
-        tl.store(DX + dense, by_x, inside)
+    """One warp walks along its tokens with the last K in registers, so each value is read and written once."""
+    columns, channels = tl.arange(0, WIDTH), tl.num_programs(1) * D
+    inside, own, first = columns < D, tl.program_id(1) * D + columns, tl.program_id(0).to(tl.int64) * RUN
+    X += tl.program_id(1) * head_stride + columns
+    zeros = tl.zeros([WIDTH], tl.float32)
+    taps, window, by_window, by_taps = (), (), (zeros,) * K, (zeros,) * K  # all by lag
     for lag in tl.static_range(K):
-        at = DW + (tl.program_id(0) * K + K - 1 - lag) * channels + head * D + columns
-        tl.store(at, tl.sum(by_taps[lag], 0)[None, :], columns < D)
+        taps += (tl.load(W + (K - 1 - lag) * channels + own, inside, 0.0),)
+        window += (tl.load(X + (first - 1 - lag) * token_stride, inside & (first > lag), 0.0).to(tl.float32),)
+    for step in tl.range(RUN + K - 1, num_stages=STAGES):
+        token = first + step
+        offset = tl.load(OFFSETS + token, token < count, 0)
+        x = tl.load(X + token * token_stride, inside & (token < count), 0.0).to(tl.float32)
+        by_y = tl.load(DY + token * channels + own, inside & (token < count), 0.0).to(tl.float32)
+        seen, total = (x,), x * taps[0]
+        for lag in tl.static_range(1, K):
+            seen += (tl.where(offset >= lag, window[lag - 1], 0.0),)
+            total += seen[lag] * taps[lag]
+        y, slope = silu_and_slope(total)
+        if EPS is not None:
+            scale = tl.rsqrt(tl.sum(y * y) + EPS)
+            by_y = (by_y - y * (scale * scale * tl.sum(by_y * y))) * scale
+        by_total = by_y * slope
+        counted = by_total * (step < RUN)  # the tokens beyond belong to the next program
+        by_seen, summed = (by_total * taps[0],), (by_taps[0] + counted * x,)
+        for lag in tl.static_range(1, K):
+            by_seen += (by_window[lag - 1] + tl.where(offset >= lag, by_total, 0.0) * taps[lag],)
+            summed += (by_taps[lag] + counted * seen[lag],)
+        window, by_window, by_taps = seen, by_seen, summed
+        done = token - (K - 1)
+        tl.store(DX + done * channels + own, by_seen[K - 1], inside & (done >= first) & (done < count))
+    for lag in tl.static_range(K):
+        tl.store(DW + (tl.program_id(0) * K + K - 1 - lag) * channels + own, by_taps[lag], inside)
 
 
 class ConvSilu(torch.autograd.Function):
@@ -102,10 +90,8 @@ class ConvSilu(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None, None]:
         x, taps, offsets = ctx.saved_tensors
-        (count, heads, _), by_y = x.shape, gradients[0].contiguous()
-        by_sum, by_x = torch.empty_like(by_y), torch.empty_like(by_y)
-        grid = triton.cdiv(count, ROWS), heads
-        _through_activation[grid](x, taps, offsets, by_y, by_sum, *ctx.places, ctx.eps, *ctx.sizes)
-        parts = torch.empty(triton.cdiv(count, ROWS * RUNS), *taps.shape, device=x.device)
-        _through_filter[len(parts), heads](x, taps, offsets, by_sum, by_x, parts, *ctx.places, *ctx.sizes, RUNS)
+        (count, heads, size), by_y = x.shape, gradients[0].contiguous()
+        by_x, parts = torch.empty_like(by_y), torch.empty(triton.cdiv(count, RUN), *taps.shape, device=x.device)
+        sizes = size, len(taps), triton.next_power_of_2(size), RUN, STAGES
+        _backward[len(parts), heads](x, taps, offsets, by_y, by_x, parts, *ctx.places, ctx.eps, *sizes, num_warps=1)
         return by_x, parts.sum(0).T, None, None

@@ -1,0 +1,24 @@
+"""Defect: Megatron adds a linear layer's weight gradient straight into its fp32 buffer only through Apex.
+
+Without that extension it rounds each micro-batch's gradient to bf16, and adds it in a second pass. torch's own
+`addmm` can do what the extension does.
+"""
+
+from types import SimpleNamespace
+
+import torch
+
+
+def add_weight_gradient(inputs: torch.Tensor, by_output: torch.Tensor, total: torch.Tensor) -> None:
+    if inputs.is_cuda and inputs.dtype != total.dtype:
+        torch.addmm(total, by_output.T, inputs, out_dtype=total.dtype, out=total)
+    else:
+        total.addmm_(by_output.T.to(total.dtype), inputs.to(total.dtype))
+
+
+def apply() -> None:
+    from megatron.core.tensor_parallel import layers
+
+    if not layers._grad_accum_fusion_available:
+        layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=add_weight_gradient)
+        layers._grad_accum_fusion_available = True
