@@ -11,7 +11,12 @@ from statistics import median
 from typing import Any
 
 BEGAN = time.perf_counter()
-CONTENDERS = {"ours": "ours.Ours"}
+CONTENDERS = {
+    "ours": "ours.Ours",
+    "megatron": "stock_megatron.Packed",
+    "bshd": "stock_megatron.Bshd",
+    "liger": "liger.Liger",
+}
 
 
 def measure(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
@@ -19,26 +24,26 @@ def measure(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
     from benchmarks.workload import LENGTHS, config_of, fresh_lengths, samples_of
     from mcore_rl.bridges.families import read_architecture
 
-    config = config_of(options.shape)
+    config = config_of(options.shape) | json.loads(options.config)
     module, name = CONTENDERS[options.contender].split(".")
     contender = getattr(import_module(f"benchmarks.{module}"), name)(folder, config, options.overrides)
     lengths = [options.length] if options.length else LENGTHS if GPU else [length // 64 + 2 for length in LENGTHS]
     make = partial(samples_of, vocab_size=config["vocab_size"])
     work = partial(contender.forward_backward, make(lengths))
 
-    figures = {"loss": work()}
-    contender.step()
-    figures["first_step_s"] = time.perf_counter() - BEGAN
+    figures = {"loss": work(), "first_pass_s": time.perf_counter() - BEGAN}
     held = held_gib()
-    passes, steps = zip(*((seconds(work), seconds(contender.step)) for _ in range(options.repeats)), strict=True)
+    passes = [seconds(work) for _ in range(options.repeats)]
     figures |= {
         "tokens_per_s": sum(lengths) / median(passes),
         "spread": (max(passes) - min(passes)) / median(passes),
         "tflops": read_architecture(config).flops(lengths) / median(passes) / 1e12,
-        "with_optimizer": sum(lengths) / (median(passes) + median(steps)),
         "activations_gib": peak_gib() - held,
-        "peak_gib": peak_gib(),
     }
+    if not options.no_step:  # a peer's optimizer is made only now, as its state may leave no room for a pass
+        step = contender.make_optimizer()
+        figures["with_optimizer"] = sum(lengths) / (median(passes) + min(seconds(step), seconds(step)))
+    figures["peak_gib"] = peak_gib()
     if options.variations:
         half = partial(contender.forward_backward, make(lengths, supervised=0.5))
         figures["half_supervised"] = sum(lengths) / median(seconds(half) for _ in range(options.repeats))
@@ -60,6 +65,8 @@ def main() -> None:
     parser.add_argument(
         "--variations", type=int, default=0, metavar="N", help="also half supervised, and N new batches"
     )
+    parser.add_argument("--no-step", action="store_true", help="leave the optimizer out")
+    parser.add_argument("--config", default="{}", metavar="JSON", help="changes to the shape")
     parser.add_argument("--profile", action="store_true")
     with tempfile.TemporaryDirectory() as folder:
         print(json.dumps({name: round(value, 3) for name, value in measure(parser.parse_args(), Path(folder)).items()}))

@@ -20,5 +20,5 @@ class Ours:
     def forward_backward(self, samples: list[Sample]) -> float:
         return self.trainer.forward_backward(samples).loss
 
-    def step(self) -> None:
-        self.trainer.step()
+    def make_optimizer(self) -> Any:
+        return self.trainer.step

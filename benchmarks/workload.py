@@ -13,6 +13,7 @@ from mcore_rl.bridges.locate import write_json
 from mcore_rl.bridges.rules import plain_shapes
 from mcore_rl.bridges.source import Source
 from mcore_rl.bridges.tensor_files import Spec, TensorReader
+from mcore_rl.data.packer import pack
 from mcore_rl.data.sample import Sample
 from mcore_rl.toy.model import toy_config
 
@@ -63,6 +64,16 @@ def samples_of(lengths: list[int], vocab_size: int, supervised: float = 1.0, see
     """Random tokens, of which the last `supervised` share of each sample are targets."""
     draw = np.random.default_rng(seed)
     return [Sample(draw.integers(vocab_size, size=n), np.arange(n) > int(n * (1 - supervised))) for n in lengths]
+
+
+def packed(samples: list[Sample]) -> list[tuple[torch.Tensor, torch.Tensor, int]]:
+    """For a peer, the packs that the Trainer would make: tokens [1, T], boundaries, and the longest sample."""
+    batches = []
+    for members in pack([len(sample) for sample in samples], PACK)[0]:
+        lengths = [len(samples[index]) for index in members]
+        tokens = torch.from_numpy(np.concatenate([samples[index].tokens for index in members]))
+        batches.append((tokens[None].cuda(), torch.tensor([0, *lengths]).cumsum(0).int().cuda(), max(lengths)))
+    return batches
 
 
 def fresh_lengths(seed: int) -> list[int]:

@@ -17,6 +17,8 @@ MULTIMODAL = {"qwen3_5": "Qwen3_5ForConditionalGeneration", "qwen3_5_moe": "Qwen
 FIXED = ("model", "load_format", "logprobs_mode", "generation_config", "tensor_parallel_size", "pipeline_parallel_size")
 FIXED += ("data_parallel_size", "quantization", "worker_cls", "weight_transfer_config", "speculative_config")
 CPU_CACHE_BYTES = 2**28
+SMALLEST_BLOCK = 256
+"""vLLM caches a recurrent state only between blocks of hundreds of tokens, and pays for that at every token."""
 
 
 @dataclass
@@ -57,6 +59,7 @@ def present(recipe: Recipe, source: Source, folder: Path, context: int, on_gpu: 
         write_json(folder / "config.json", outer | {"tie_word_embeddings": source.model.tied_head})
 
     rollout, recurrent = recipe.rollout, source.model.gdn is not None
+    can_hit = not recurrent or rollout.max_turns > 1 or context - rollout.max_new_tokens > SMALLEST_BLOCK
     arguments = {
         "model": str(folder),
         "load_format": "dummy",
@@ -69,7 +72,7 @@ def present(recipe: Recipe, source: Source, folder: Path, context: int, on_gpu: 
         "max_num_seqs": rollout.max_sequences,
         "max_num_batched_tokens": max(8192 if on_gpu else 1024, rollout.max_sequences),
         "tensor_parallel_size": rollout.tp,
-        "enable_prefix_caching": rollout.prefix_cache,
+        "enable_prefix_caching": rollout.prefix_cache and can_hit,
         "enable_return_routed_experts": recipe.algorithm.router_replay,
         "enforce_eager": not (on_gpu and rollout.cuda_graphs),
         "disable_log_stats": True,

@@ -1,0 +1,48 @@
+"""transformers with fla and Liger, packed. Its weights, gradients and Adam's state are all bf16."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from fla.modules.convolution import causal_conv1d
+from liger_kernel.transformers import apply_liger_kernel_to_qwen3_5
+from torch.nn.attention.varlen import varlen_attn
+from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
+from transformers.models.qwen3_5 import modeling_qwen3_5
+
+from benchmarks.workload import packed
+from mcore_rl.data.sample import Sample
+
+
+class Liger:
+    def __init__(self, folder: Path, config: dict[str, Any], overrides: list[str]) -> None:
+        # flash-attn and causal-conv1d have no wheels for this torch, so torch's and fla's kernels take their places.
+        AttentionInterface.register("torch_varlen", self._attend)
+        modeling_qwen3_5.causal_conv1d_fn = self._convolve
+        apply_liger_kernel_to_qwen3_5()
+        with torch.device("cuda"):
+            options = {"dtype": torch.bfloat16, "attn_implementation": "torch_varlen"}
+            self.model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), **options).train()
+
+    def forward_backward(self, samples: list[Sample]) -> float:
+        self.model.zero_grad()
+        losses = []
+        for tokens, self._bounds, self._longest in packed(samples):
+            starts = self._bounds[:-1].repeat_interleave(self._bounds.diff(), output_size=tokens.numel())
+            positions = (torch.arange(tokens.numel(), device="cuda") - starts)[None]
+            pack = {"cu_seq_lens_q": self._bounds, "cu_seq_lens_k": self._bounds}
+            pack |= {"max_length_q": self._longest, "max_length_k": self._longest}
+            loss = self.model(tokens, position_ids=positions, labels=tokens, use_cache=False, **pack).loss
+            loss.backward()
+            losses.append(loss.detach())
+        return torch.stack(losses).mean().item()
+
+    def make_optimizer(self) -> Any:
+        return torch.optim.AdamW(self.model.parameters(), 1e-5, fused=True).step
+
+    def _attend(self, module: Any, *tensors: torch.Tensor, **_: Any) -> tuple[torch.Tensor, None]:
+        by_token = (tensor[0].transpose(0, 1) for tensor in tensors[:3])
+        return varlen_attn(*by_token, *[self._bounds] * 2, *[self._longest] * 2, window_size=(-1, 0))[None], None
+
+    def _convolve(self, x: torch.Tensor, weight: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        return causal_conv1d(x.mT, weight, activation="silu", cu_seqlens=self._bounds)[0].mT

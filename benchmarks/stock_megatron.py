@@ -1,0 +1,102 @@
+"""Megatron's own GPTModel on Transformer Engine, with its fusions on, under its DDP and optimizer."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.models.gpt import GPTModel, experimental_attention_variant_module_specs
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.transformer import TransformerConfig
+
+from benchmarks.workload import packed
+from mcore_rl.data.sample import Sample
+from mcore_rl.patches import weight_gradients
+from mcore_rl.trainer import world
+
+SAME_MEANING = {
+    "num_layers": "num_hidden_layers",
+    "hidden_size": "hidden_size",
+    "ffn_hidden_size": "intermediate_size",
+    "num_attention_heads": "num_attention_heads",
+    "num_query_groups": "num_key_value_heads",
+    "kv_channels": "head_dim",
+    "linear_attention_freq": "full_attention_interval",
+    "linear_num_key_heads": "linear_num_key_heads",
+    "linear_num_value_heads": "linear_num_value_heads",
+    "num_moe_experts": "num_experts",
+    "moe_router_topk": "num_experts_per_tok",
+    "moe_ffn_hidden_size": "moe_intermediate_size",
+    "moe_shared_expert_intermediate_size": "shared_expert_intermediate_size",
+}
+ON = """bf16 layernorm_zero_centered_gamma qk_layernorm attention_output_gate gated_linear_unit bias_activation_fusion
+    apply_rope_fusion bias_dropout_fusion cross_entropy_loss_fusion gradient_accumulation_fusion"""
+MOE = {"moe_grouped_gemm": True, "moe_permute_fusion": True, "moe_shared_expert_gate": True, "moe_router_dtype": "fp32"}
+MOE |= {"moe_token_dispatcher_type": "alltoall", "moe_router_load_balancing_type": "none"}
+
+
+class Packed:
+    options: dict[str, Any] = {"cross_entropy_fusion_impl": "te"}  # noqa: RUF012
+
+    def __init__(self, folder: Path, config: dict[str, Any], overrides: list[str]) -> None:
+        world.join()
+        parallel_state.initialize_model_parallel(create_gloo_process_groups=False)
+        tensor_parallel.model_parallel_cuda_manual_seed(0)
+        weight_gradients.apply()  # in place of Apex, for its output layer
+        settings = TransformerConfig(
+            **{ours: config[theirs] for ours, theirs in SAME_MEANING.items() if theirs in config},
+            **dict.fromkeys(ON.split(), True),
+            **(MOE if "num_experts" in config else {}),
+            **self.options,
+            experimental_attention_variant="gdn",
+            normalization="RMSNorm",
+            activation_func=F.silu,
+            add_bias_linear=False,
+            hidden_dropout=0.0,
+            attention_dropout=0.0,
+            params_dtype=torch.bfloat16,
+        )
+        specs = experimental_attention_variant_module_specs
+        model = GPTModel(
+            settings,
+            specs.get_transformer_block_with_experimental_attention_variant_spec(settings),
+            config["vocab_size"],
+            config["max_position_embeddings"],
+            position_embedding_type="rope",
+            rotary_percent=config["rope_parameters"]["partial_rotary_factor"],
+            share_embeddings_and_output_weights=config["tie_word_embeddings"],
+        )
+        options = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
+        self.model = DistributedDataParallel(settings, options, model.cuda())
+
+    def forward_backward(self, samples: list[Sample]) -> float:
+        self.model.zero_grad_buffer()
+        losses = []
+        for tokens, pack in self._batches(samples):
+            loss = self.model(tokens, None, None, labels=tokens.roll(-1, 1), packed_seq_params=pack).mean()
+            loss.backward()
+            losses.append(loss.detach())
+        self.model.finish_grad_sync()
+        return torch.stack(losses).mean().item()
+
+    def make_optimizer(self) -> Any:
+        options = OptimizerConfig(lr=1e-5, bf16=True, params_dtype=torch.bfloat16, use_distributed_optimizer=True)
+        return get_megatron_optimizer(options, [self.model], use_gloo_process_groups=False).step
+
+    def _batches(self, samples: list[Sample]) -> list[tuple[torch.Tensor, Any]]:
+        return [
+            (tokens, PackedSeqParams("thd", bounds, bounds, max_seqlen_q=longest, max_seqlen_kv=longest))
+            for tokens, bounds, longest in packed(samples)
+        ]
+
+
+class Bshd(Packed):
+    """As verl's recipe for Qwen3.5 sets it up: one sample at a time, and everything recomputed."""
+
+    options = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}  # noqa: RUF012
+
+    def _batches(self, samples: list[Sample]) -> list[tuple[torch.Tensor, Any]]:
+        return [(torch.from_numpy(sample.tokens)[None].cuda(), None) for sample in samples]

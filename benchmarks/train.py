@@ -1,0 +1,31 @@
+"""Training speed beside the peers, on one GPU: python -m benchmarks.train [CASE ...]"""
+
+import json
+import subprocess
+import sys
+
+MOE = "35B-A3B-4-layers"
+CASES = {
+    "2B": ["ours 2B --variations 30", "megatron 2B", "liger 2B", "bshd 2B --repeats 1"],
+    "moe": [f"ours {MOE} train.optimizer_on_host=true --no-step", f"megatron {MOE} --no-step"],
+    "0.8B": ["ours 0.8B", "megatron 0.8B"],
+    "9B": ["ours 9B-8-layers train.optimizer_on_host=true --no-step", "megatron 9B-8-layers --no-step"],
+    "te": ["ours 2B model.backend=te", "ours 2B model.backend=te model.fp8=true"],
+    "long": [
+        "ours 2B train.recompute=full --length 131072 --repeats 1",
+        "ours 2B train.recompute=offload --length 262144 --repeats 1",
+    ],
+}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(CASES):
+        sys.exit(f"There is no case {unknown.pop()}. The cases are {', '.join(CASES)}.")
+    for arguments in (arguments for case in sys.argv[1:] or CASES for arguments in CASES[case]):
+        run = subprocess.run(
+            [sys.executable, "-m", "benchmarks.measure", *arguments.split()], capture_output=True, text=True
+        )
+        if run.returncode:
+            print(f"{arguments}: failed\n{run.stderr[-1500:]}", flush=True)
+        else:
+            figures = json.loads(run.stdout.splitlines()[-1])
+            print(f"{arguments}:", ", ".join(f"{name} {value:,}" for name, value in figures.items()), flush=True)

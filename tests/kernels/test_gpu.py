@@ -1,0 +1,67 @@
+"""The libraries' kernels, outputs and gradients, against the references in fp32."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from mcore_rl.errors import UserError
+from mcore_rl.kernels import attention, delta_rule, products
+from mcore_rl.kernels.choice import check_delta_rule
+from mcore_rl.kernels.segments import Segments
+from mcore_rl.patches.weight_gradients import add_weight_gradient
+
+gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+SEGMENTS = Segments((1, 3, 65, 300), torch.device("cuda"))
+
+
+def random(*shape):
+    return torch.randn(shape, device="cuda").bfloat16()
+
+
+def assert_near(function, inputs, *rest):
+    """`function` takes its tuned path for bf16, and its reference for fp32."""
+    results = []
+    for cast in (torch.clone, torch.Tensor.float):
+        leaves = [cast(tensor).requires_grad_() for tensor in inputs]
+        output = function(*leaves, *rest)
+        direction = torch.randn(output.shape, device="cuda", generator=torch.Generator("cuda").manual_seed(0))
+        results.append([output, *torch.autograd.grad(output, leaves, direction.to(output.dtype))])
+    for tuned, reference in zip(*results, strict=True):
+        assert (tuned - reference).abs().max() < 0.02 * reference.abs().max()
+
+
+@gpu
+def test_delta_rule():
+    """Fault 5."""
+    query, key = (F.normalize(random(369, 16, 128), dim=-1) for _ in range(2))
+    gates = -0.1 * random(369, 16).float().abs(), random(369, 16).float().sigmoid()
+    assert_near(delta_rule.delta_rule, [query, key, random(369, 16, 128), *gates], SEGMENTS)
+
+
+@gpu
+@pytest.mark.parametrize("long", [300, attention.LONG])
+def test_attention(long, monkeypatch):
+    monkeypatch.setattr(attention, "LONG", long)
+    assert_near(attention.attention, [random(369, heads, 256) for heads in (8, 2, 2)], SEGMENTS)
+
+
+@gpu
+def test_experts_of_which_some_get_no_token():
+    torch.full((1 << 22,), torch.nan, device="cuda")  # freed at once, for the kernels to find
+    assert_near(products.grouped_linear, [random(203, 256), random(5, 128, 256)], torch.tensor([0, 3, 0, 200, 0]))
+
+
+@gpu
+def test_weight_gradients_are_not_rounded():
+    inputs, by_output, total = random(333, 64), random(333, 32), torch.ones(32, 64, device="cuda")
+    add_weight_gradient(inputs, by_output, total)
+    torch.testing.assert_close(total.double(), 1 + by_output.double().T @ inputs.double(), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("triton", ["3.4.0", "3.6.0", "3.7.0"])
+def test_a_triton_with_wrong_gradients_on_hopper_is_named(triton):
+    """Fault 5."""
+    with pytest.raises(UserError, match=f"Triton {triton}.*tilelang"):
+        check_delta_rule((9, 0), triton, has_tilelang=False)
+    for fine in (((9, 0), triton, True), ((8, 0), triton, False), ((9, 0), "3.7.1", False)):
+        check_delta_rule(*fine)
