@@ -24,6 +24,12 @@ class Worker(Base):
         # vLLM's ranks would meet at a TCP store, which listens on every interface whatever its address.
         super().__init__(**options | {"distributed_init_method": f"file://{os.environ[MEETING]}"})
 
+    def finish_weight_update(self) -> None:
+        try:
+            super().finish_weight_update()
+        finally:  # or vLLM would refuse every later update
+            self._weight_update_active = False
+
 
 def _end_with(owner: int) -> None:
     """A killed actor cannot stop its children, which would keep their GPU memory."""

@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -15,19 +14,8 @@ from mcore_rl.data.sample import Sample
 from mcore_rl.kernels.segments import to_device
 from mcore_rl.model.head import HeadTask, Scores
 from mcore_rl.trainer.microbatch import MicroBatch, episode_numbers
+from mcore_rl.trainer.outcome import Outcome
 from mcore_rl.trainer.world import from_all_ranks
-
-
-@dataclass
-class Outcome:
-    logprobs: list[np.ndarray]
-    entropy: list[np.ndarray]
-    """For each sample, one value per target."""
-    loss: float = 0.0
-    router_loss: float = 0.0
-    """Already weighted, and not part of `loss`."""
-    means: dict[str, float] = field(default_factory=dict)
-    """The loss's other values, averaged over all targets; those named `..._loss` are weighted like it."""
 
 
 class Objective:

@@ -29,8 +29,9 @@ from mcore_rl.trainer import world
 from mcore_rl.trainer.checkpoint import load_moments, load_weights, save_checkpoint
 from mcore_rl.trainer.memory import Offloader, Reference, inputs_on_host
 from mcore_rl.trainer.microbatch import Batcher, MicroBatch
-from mcore_rl.trainer.objective import Objective, Outcome
+from mcore_rl.trainer.objective import Objective
 from mcore_rl.trainer.optimizer import Held, Optimizer
+from mcore_rl.trainer.outcome import Outcome
 from mcore_rl.trainer.weights import NamedTensors, Weights
 
 

@@ -1,0 +1,17 @@
+"""What a pass returns. A Ray driver can read it without importing Megatron."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+
+@dataclass
+class Outcome:
+    logprobs: list[np.ndarray]
+    entropy: list[np.ndarray]
+    """For each sample, one value per target."""
+    loss: float = 0.0
+    router_loss: float = 0.0
+    """Already weighted, and not part of `loss`."""
+    means: dict[str, float] = field(default_factory=dict)
+    """The loss's other values, averaged over all targets; those named `..._loss` are weighted like it."""
