@@ -1,5 +1,6 @@
 """Starting ranks on this machine. They meet through a file, so that no port is opened for it."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -15,7 +16,7 @@ from typing import Any
 from mcore_rl.bridges.errors import BridgeError
 from mcore_rl.errors import RunError, UserError
 
-PRELOAD = ["mcore_rl.trainer.trainer"]
+PRELOAD = ["mcore_rl.trainer.trainer", "megatron.core.models.hybrid.hybrid_layer_specs"]
 
 
 def gpu_count() -> int:
@@ -83,6 +84,7 @@ def _report(reader: Any, rank: int, process: BaseProcess) -> Any:
 def _rank_main(
     rank: int, ranks: int, meeting: str, environment: dict[str, str], pipe: Connection, function: Any, args: Any
 ) -> None:
+    gc.freeze()  # collecting would copy the pages shared with the other ranks
     threading.Thread(target=_die_with_parent, daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher handles Ctrl-C
     os.environ.update(environment)

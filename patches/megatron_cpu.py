@@ -5,11 +5,13 @@ This gives those calls a meaning on a CPU, for the whole process. It is never ap
 
 import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 
 def needed() -> bool:
@@ -19,8 +21,6 @@ def needed() -> bool:
 def apply() -> bool:
     if not needed():
         return False
-    import megatron.core.models.hybrid.hybrid_model
-    import megatron.core.optimizer  # noqa: F401 (only modules that are loaded can be patched)
     from megatron.core.tensor_parallel import random
     from megatron.core.transformer.moe import token_dispatcher
 
@@ -41,15 +41,39 @@ def apply() -> bool:
         (random, "_set_cuda_rng_state", lambda state, *_, **__: torch.set_rng_state(state)),
         # It turns all-to-all sizes into arrays only when it copies them from a GPU.
         (token_dispatcher, "maybe_move_tensor_to_cpu", _on_host),
+        # Expert TP exchanges unequal numbers of tokens, and gloo takes only equal ones.
+        (dist, "all_gather", _or_if_uneven(dist.all_gather, _gather_by_broadcasts, parts_at=0)),
+        (dist, "reduce_scatter", _or_if_uneven(dist.reduce_scatter, _scatter_a_sum, parts_at=1)),
         # Its fused functions would each wait for a C++ compiler.
         (torch._dynamo.config, "disable", True),
     ]
     for owner, name, replacement in replacements:
         setattr(owner, name, replacement)
     for name, module in list(sys.modules.items()):
-        if name.startswith("megatron.") and vars(module).get("torch") is torch:
-            vars(module)["torch"] = _TorchWithoutCuda("torch")
+        if name.startswith("megatron."):
+            _hide_cuda(module)
+    sys.meta_path.insert(0, _LaterImports)
     return True
+
+
+def _hide_cuda(module: ModuleType) -> None:
+    if vars(module).get("torch") is torch:
+        vars(module)["torch"] = _TorchWithoutCuda("torch")
+
+
+class _LaterImports(SourceFileLoader):
+    """Finds and loads the Megatron modules that are imported after `apply`."""
+
+    @classmethod
+    def find_spec(cls, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name.startswith("megatron.") else None
+        if spec and isinstance(spec.loader, SourceFileLoader):
+            spec.loader = cls(name, spec.loader.path)
+        return spec
+
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        _hide_cuda(module)
 
 
 class _InOrder:
@@ -93,6 +117,26 @@ def _reporting_cuda(method: Callable[..., Any]) -> Callable[..., Any]:
         return result
 
     return type_of
+
+
+def _or_if_uneven(collective: Callable[..., Any], substitute: Callable[..., None], parts_at: int) -> Callable[..., Any]:
+    def either(*args: Any, **kwargs: Any) -> Any:
+        uneven = len(args) > parts_at and len({part.shape for part in args[parts_at]}) > 1
+        return (substitute if uneven else collective)(*args, **kwargs)
+
+    return either
+
+
+def _gather_by_broadcasts(parts: list[torch.Tensor], own: torch.Tensor, group: Any = None) -> None:
+    parts[dist.get_rank(group)].copy_(own)
+    for rank, part in enumerate(parts):
+        dist.broadcast(part, group=group, group_src=rank)
+
+
+def _scatter_a_sum(own: torch.Tensor, parts: list[torch.Tensor], group: Any = None) -> None:
+    total = torch.cat(parts)
+    dist.all_reduce(total, group=group)
+    own.copy_(total.split([len(part) for part in parts])[dist.get_rank(group)])
 
 
 def _generator_state(*args: Any, **kwargs: Any) -> torch.Tensor:

@@ -1,0 +1,12 @@
+from functools import cache
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def toys(tmp_path_factory):
+    """`toys(name)` is the folder of a model in `helpers.CONFIGS`, with random weights. Tests must not change it."""
+    from mcore_rl.toy.model import write_toy
+    from tests.helpers import CONFIGS
+
+    return cache(lambda name: write_toy(tmp_path_factory.mktemp(name), CONFIGS[name], noisy=True))

@@ -1,0 +1,21 @@
+"""What several test files run on their ranks."""
+
+import numpy as np
+
+from tests.helpers import arrays
+
+
+def build(recipe, **options):
+    from mcore_rl.trainer import Trainer
+
+    return Trainer(recipe, **options)
+
+
+def results_of(trainer, samples, *args):
+    outcome = trainer.forward_backward(samples, *args)
+    scores = {"logprobs": np.concatenate(outcome.logprobs), "loss": np.float32(outcome.loss)}
+    return arrays(trainer.export_weights("gradient")) | scores
+
+
+def one_pass(recipe, samples, *args):
+    return results_of(build(recipe), samples, *args)
