@@ -14,10 +14,12 @@ from mcore_rl.bridges.errors import BridgeError
 from mcore_rl.bridges.families import family_of, read_architecture
 from mcore_rl.bridges.families.blocks import EMBEDDING
 from mcore_rl.bridges.locate import COMPANION, SIDE_FILES, read_json, write_json
-from mcore_rl.bridges.naming import match_names
-from mcore_rl.bridges.tensor_files import DTYPES, INDEX, Spec, TensorReader, TensorWriter
+from mcore_rl.bridges.naming import Place, match_names
+from mcore_rl.bridges.rules import Rule, tensor
+from mcore_rl.bridges.tensor_files import BUCKET_BYTES, DTYPES, INDEX, Spec, TensorReader, TensorWriter
 
 LISTING, CARRIED = "tensors.json", "carried.safetensors"
+VISION = "model.visual."
 
 
 class Source(ABC):
@@ -36,6 +38,18 @@ class Source(ABC):
     @abstractmethod
     def read(self, name: str, start: int, stop: int) -> torch.Tensor:
         """Rows of a trained tensor, by its plain name."""
+
+    def train_also(self, prefix: str) -> None:
+        """Turn the carried tensors with this prefix into trained ones, each whole and under its own name."""
+        for name in [name for name in self.naming.carried if name.startswith(prefix)]:
+            shape = self.naming.shapes[name] = self.naming.stored[name].shape
+            self.naming.places[name] = [Place(name, 0)]
+            self.naming.carried.remove(name)
+            self.rules.append(Rule(name.removeprefix("model."), [[tensor(name, *shape)]]))
+
+    def rows(self, name: str, start: int, stop: int) -> torch.Tensor:
+        """Like `read`, but also of the tensors that `train_also` has added."""
+        return self.carried.read(name)[start:stop] if name.startswith(VISION) else self.read(name, start, stop)
 
     def verify(self, rank: int = 0, ranks: int = 1) -> None:  # noqa: B027
         """Check one rank's share of the files against their checksums, if the format has any."""
@@ -68,7 +82,9 @@ class Source(ABC):
 
     def copy_carried(self, writer: TensorWriter) -> None:
         for name in self.naming.carried:
-            writer.write(name, self.carried.read(name))
+            size, step = math.prod(self.naming.stored[name].shape), BUCKET_BYTES // 4
+            for start in range(0, size, step):
+                writer.write(name, self.carried.read(name, start, min(step, size - start)), start)
 
     def write_companion(self, checkpoint: Path, stored: dict[str, Spec] | None = None) -> None:
         """Save beside a checkpoint all that it takes to turn its trained tensors back into the original's layout."""

@@ -8,7 +8,7 @@ import torch
 
 from mcore_rl.bridges.errors import BridgeError
 from mcore_rl.bridges.locate import read_json
-from mcore_rl.bridges.source import Source, read_companion, read_rows
+from mcore_rl.bridges.source import CARRIED, VISION, Source, read_companion, read_rows
 from mcore_rl.bridges.tensor_files import TensorReader
 
 VERSION = 1
@@ -55,12 +55,18 @@ class TrainingSource(Source):
             state: TensorReader(folder / name for name in self.manifest["files"] if name.startswith(f"{state}/"))
             for state in STATES
         }
+        self.trained = {name: spec.shape for name, spec in self._readers["master"].specs.items()}
+        expected = dict(self.naming.shapes)
+        if any(name.startswith(VISION) for name in self.trained):  # to any other reader, a trained tower is carried
+            expected |= {name: spec.shape for name, spec in self.naming.stored.items() if name.startswith(VISION)}
+            masters = [folder / name for name in self.manifest["files"] if name.startswith("master/")]
+            self.carried = TensorReader([self.folder / CARRIED, *masters])
         for state, reader in self._readers.items():
-            if {name: spec.shape for name, spec in reader.specs.items()} != self.naming.shapes:
+            if {name: spec.shape for name, spec in reader.specs.items()} != expected:
                 raise _damaged(folder, f"the tensors in {state} are not the model's")
 
     def read(self, name: str, start: int, stop: int, state: State = "master") -> torch.Tensor:
-        return read_rows(self._readers[state], name, 0, self.naming.shapes[name], start, stop)
+        return read_rows(self._readers[state], name, 0, self.trained[name], start, stop)
 
     def verify(self, rank: int = 0, ranks: int = 1) -> None:
         for name, expected in list(self.manifest["files"].items())[rank::ranks]:

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from tqdm import tqdm
 
 from mcore_rl.bridges.formats import open_model
-from mcore_rl.bridges.source import Source
+from mcore_rl.bridges.source import VISION, Source
 from mcore_rl.data.dataset import Dataset
 from mcore_rl.data.order import RowOrder
 from mcore_rl.data.renderer import Renderer
@@ -143,7 +143,13 @@ def prepare[D: Dataset](recipe: Recipe, command: str, load: Callable[..., D], de
         source.chat_template = renderer.tokenizer.chat_template
     train = load(recipe.data.train, renderer, recipe.data)
     val = load(recipe.data.val, renderer, recipe.data) if recipe.data.val else None
+    if not any(name.startswith(VISION) for name in source.naming.stored):
+        if any(data.has_images for data in (train, val) if data) or recipe.rollout.images:
+            raise UserError(f"There are images, but the model in {source.folder} has no vision tower.")
+        if recipe.train.vision_tower == "trained":
+            raise UserError(f"train.vision_tower is trained, but the model in {source.folder} has no such tower.")
     identity = {
+        "train.vision_tower": recipe.train.vision_tower,
         "the command": command,
         "the model": source.fingerprint(),
         "model.dtype": recipe.model.dtype,

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from mcore_rl.bridges.locate import read_json
+from mcore_rl.data.images import open_image
 from mcore_rl.data.sample import Sample
 from mcore_rl.patches import transformers_kernels
 
@@ -40,7 +41,14 @@ def load_reference(folder: Path, dtype: torch.dtype = torch.float32, layers: int
 def reference_logits(model: Any, sample: Sample) -> torch.Tensor:
     """[targets, vocabulary], in fp32."""
     tokens = torch.tensor(sample.tokens, device=model.device)
-    return model(tokens[None], use_cache=False).logits[0, :-1][sample.loss_mask[1:].tolist()].float()
+    seen: dict[str, torch.Tensor] = {}
+    if sample.images:
+        processor = quiet_transformers().AutoImageProcessor.from_pretrained(model.name_or_path)
+        sizes = [(one.columns * 32, one.rows * 32) for one in sample.images]
+        images = [open_image(one.source).resize(size) for one, size in zip(sample.images, sizes, strict=True)]
+        seen = dict(processor(images=images, do_resize=False, return_tensors="pt").to(model.device))
+        seen["mm_token_type_ids"] = (tokens == model.config.image_token_id).long()[None]
+    return model(tokens[None], use_cache=False, **seen).logits[0, :-1][sample.loss_mask[1:].tolist()].float()
 
 
 def reference_logprobs(model: Any, sample: Sample, temperature: float = 1.0) -> torch.Tensor:
@@ -58,11 +66,11 @@ def reference_backward(model: Any, samples: Sequence[Sample]) -> torch.Tensor:
     return torch.cat(logprobs).detach()
 
 
-def plain_tensors(model: Any, gradients: bool = False) -> dict[str, torch.Tensor]:
+def plain_tensors(model: Any, gradients: bool = False, vision: bool = False) -> dict[str, torch.Tensor]:
     """The text model's weights, or their gradients, under the names that `Trainer.export_weights` uses."""
     tensors = {}
     for name, weight in model.named_parameters():
-        if ".visual." not in name:
+        if vision or ".visual." not in name:
             values = (
                 weight.detach() if not gradients else torch.zeros_like(weight) if weight.grad is None else weight.grad
             )

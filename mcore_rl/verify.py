@@ -9,10 +9,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
 
 from mcore_rl.bridges.families import family_of
 from mcore_rl.bridges.formats import open_model
 from mcore_rl.bridges.source import Source
+from mcore_rl.data.images import Pictures, expand
 from mcore_rl.data.sample import Sample
 from mcore_rl.logs import log
 from mcore_rl.recipe import Recipe
@@ -21,6 +23,8 @@ from mcore_rl.reference import load_reference, plain_tensors, reference_backward
 FP32_TOLERANCE = 5e-4
 BF16_MARGIN = 3.0
 """In bf16, how many times transformers' own error is allowed."""
+LOOSEST_TOLERANCE = 0.5
+"""A gradient that is halved or left out is off by 0.5 or 1, so a looser bound shows nothing."""
 LOGPROBS = "log-probabilities"
 LENGTHS = (150, 65, 64, 37, 90, 3, 2, 1)
 """Around the delta rule's chunk of 64 and below the convolution's width of 4."""
@@ -44,6 +48,22 @@ def random_samples(vocab_size: int, lengths: Iterable[int] = LENGTHS, seed: int 
     return [Sample(random.integers(vocab_size, size=len(mask)), mask) for mask in masks]
 
 
+def with_images(samples: list[Sample], pictures: Pictures, token: int, seed: int = 0) -> list[Sample]:
+    """Every other sample that is long enough gets images of noise, the first two."""
+    random = np.random.default_rng(seed)
+    least = math.ceil((pictures.processor.size["shortest_edge"] / 32**2) ** 0.5)
+    for number, sample in enumerate(samples):
+        sample.tokens[sample.tokens == token] = 0
+        if number % 2 == 0 and len(sample) > 30:
+            places = [3, 20][: 2 - bool(number)]
+            sample.tokens[places], sample.loss_mask[places] = token, False
+            noise = (
+                random.integers(256, size=(32 * (least + 1), 32 * (least + at % 3), 3), dtype="u1") for at in places
+            )
+            samples[number] = expand(sample, token, [pictures.read(Image.fromarray(one), Path())[0] for one in noise])
+    return samples
+
+
 def first_layers(source: Source, layers: int | None) -> Source:
     source.model = replace(source.model, mixers=source.model.mixers[:layers])
     source.rules = family_of(source.model.model_type).rules(source.model)
@@ -57,6 +77,9 @@ def verify_on_rank(recipe: Recipe, layers: int | None = None) -> list[Finding]:
     trainer = Trainer(recipe, first_layers(open_model(recipe.model.path), layers))
     log.info(trainer.kernels)
     samples = random_samples(trainer.model.vocab_size, seed=recipe.train.seed)
+    if vision := trainer.sight.trained:
+        pictures = Pictures(trainer.source.folder, recipe.data.max_pixels)
+        samples = with_images(samples, pictures, trainer.source.config["image_token_id"], recipe.train.seed)
     logprobs = torch.from_numpy(np.concatenate(trainer.forward_backward(samples).logprobs))
     ours = {name: tensor.cpu() for name, tensor in trainer.export_weights("gradient") if trainer.rank == 0}
     if trainer.rank:
@@ -66,7 +89,7 @@ def verify_on_rank(recipe: Recipe, layers: int | None = None) -> list[Finding]:
     def reference(dtype: torch.dtype) -> dict[str, torch.Tensor]:
         model = load_reference(Path(recipe.model.path), dtype, layers).to(trainer.device)
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            results = {LOGPROBS: reference_backward(model, samples)} | plain_tensors(model, gradients=True)
+            results = {LOGPROBS: reference_backward(model, samples)} | plain_tensors(model, True, vision)
         return {name: tensor.cpu() for name, tensor in results.items()}
 
     exact = reference(torch.float32)

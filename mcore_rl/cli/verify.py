@@ -4,14 +4,14 @@ from pathlib import Path
 
 from mcore_rl.bridges.families import read_architecture
 from mcore_rl.bridges.formats import convert, open_model
-from mcore_rl.bridges.locate import config_folder, read_json
+from mcore_rl.bridges.locate import config_folder, read_json, write_json
 from mcore_rl.bridges.source import HuggingFaceSource
 from mcore_rl.errors import UserError
 from mcore_rl.launch import gpu_count, run_ranks
 from mcore_rl.recipe import load_recipe
 from mcore_rl.recipe.layout import resolve_layout, world_size
 from mcore_rl.toy import model as toy
-from mcore_rl.verify import Finding, verify_on_rank
+from mcore_rl.verify import LOOSEST_TOLERANCE, Finding, verify_on_rank
 
 SHOWN = 8
 
@@ -34,6 +34,7 @@ def run(model: str, overrides: list[str], layers: int | None = None, shrink: boo
         folder = Path(scratch, "model")
         if shrink:
             toy.write_random_model(folder, config, noisy=True)
+            write_json(folder / "preprocessor_config.json", toy.PROCESSOR)
         elif isinstance(source := open_model(model), HuggingFaceSource):
             folder = source.folder
         else:
@@ -48,6 +49,14 @@ def report(findings: list[Finding], setting: str) -> int:
     print(f"{'error':>9} {'allowed':>9}  worst of the log-probabilities and {len(findings) - 1} gradients")
     for finding in findings[:SHOWN]:
         print(f"{finding.error:9.1e} {finding.tolerance:9.1e}  {finding.name}")
-    wrong = sum(finding.excess > 1 for finding in findings)
-    print(f"MISMATCH in {wrong} of {len(findings)} ({setting})" if wrong else f"OK: equal to transformers ({setting})")
-    return int(wrong > 0)
+    if wrong := sum(finding.excess > 1 for finding in findings):
+        print(f"MISMATCH in {wrong} of {len(findings)} ({setting})")
+        return 1
+    if loose := [finding.name for finding in findings if finding.tolerance > LOOSEST_TOLERANCE]:
+        print(
+            f"INCONCLUSIVE for {len(loose)} of {len(findings)}, such as {loose[0]} ({setting}): transformers' own "
+            "rounding error is large enough to hide a fault. Use model.dtype=float32, or fewer --layers."
+        )
+        return 3
+    print(f"OK: equal to transformers ({setting})")
+    return 0

@@ -24,7 +24,7 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from mcore_rl.data.chunks import encode_rows
-from mcore_rl.data.encode import CUTS, Encoder
+from mcore_rl.data.encode import CUTS, Encoder, cache_root
 from mcore_rl.data.parsing import RawRow
 from mcore_rl.data.problems import plural
 from mcore_rl.data.report import Report, Tally
@@ -76,8 +76,7 @@ class Cache:
 
 def open_cache(sources: list[Source], encoder: Encoder) -> Cache:
     """Of the processes that call this at once, one builds and the others wait."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "mcore-rl"
-    root = Path(encoder.data.cache_dir or default).expanduser().absolute()
+    root = cache_root(encoder.data)
     folder = root / _key(sources, encoder)
     if cache := _finished(folder):
         return cache
@@ -101,10 +100,18 @@ def open_cache(sources: list[Source], encoder: Encoder) -> Cache:
 
 
 def _finished(folder: Path) -> Cache | None:
+    """None, too, if an image file has come, gone or changed."""
     try:
-        return Cache(folder)
+        with (folder / "images").open() as stamps:
+            current = all(line == _stamp(json.loads(line)[0]) for line in stamps)
+        return Cache(folder) if current else None
     except (OSError, ValueError, KeyError):
         return None
+
+
+def _stamp(path: str) -> str:
+    status = os.stat(path) if os.path.exists(path) else None
+    return json.dumps([path, status and (status.st_size, status.st_mtime_ns)]) + "\n"
 
 
 def _map(path: Path, dtype: str) -> np.ndarray:
@@ -126,6 +133,8 @@ def _key(sources: list[Source], encoder: Encoder) -> str:
             data.columns,
         ],
         [data.max_length, data.overlong if data.overlong in CUTS else None],
+        [data.max_pixels, data.fetch_images, [str(Path(source.name).absolute()) for source in sources]],
+        [path.read_text("utf-8") for path in sorted(encoder.renderer.folder.glob("*processor_config.json"))],
         [code, version("transformers"), version("tokenizers")],
     ]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
@@ -136,7 +145,8 @@ def _rows(sources: list[Source], bar: Any) -> Iterator[RawRow]:
         bar.update(sources_done + share - bar.n)
 
     for number, source in enumerate(sources):
-        yield from source.rows(partial(advance, number))
+        folder = Path(source.name).parent
+        yield from (row._replace(folder=folder) for row in source.rows(partial(advance, number)))
         advance(number, 1)
 
 
@@ -145,6 +155,7 @@ def _build(folder: Path, sources: list[Source], encoder: Encoder) -> None:
     records = 0
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in ARRAYS}
+        stamps = stack.enter_context((folder / "images").open("w"))
         pause = 0.2 if sys.stderr.isatty() else 10  # a log file keeps every redraw
         bar = stack.enter_context(tqdm(total=len(sources), bar_format=BAR, delay=2, mininterval=pause, miniters=0))
         for chunk in stack.enter_context(closing(encode_rows(_rows(sources, bar), encoder))):
@@ -155,6 +166,7 @@ def _build(folder: Path, sources: list[Source], encoder: Encoder) -> None:
                 files[name].write(array.data)
             records += len(chunk.arrays["records"])
             fingerprint.update(chunk.digests)
+            stamps.writelines(map(_stamp, chunk.files))
             report.add(chunk.report)
             bar.set_postfix_str(plural(report.rows, "row"), refresh=False)
         for file in files.values():

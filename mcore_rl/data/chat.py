@@ -137,6 +137,8 @@ def _read_context(columns: Columns, data: DataConfig) -> Chat:
     if any(columns.take(name) for name in MEDIA & columns.found.keys()):
         raise BadRow("has media", NO_MEDIA)
     if (layout := _layout(columns)) is None:
+        if nulls := [name for name in columns.row if name.strip().lower() in CHAT + QUESTION and not columns.mapping]:
+            raise BadRow("no user turn", f"its column {quote(nulls[0])} is null. Fill it in.")
         mapped = f"data.columns asks for {quote(list(columns.mapping.values()))}. " if columns.mapping else ""
         raise BadRow(
             "unknown layout",

@@ -32,6 +32,8 @@ class Chunk:
     digests: bytes
     """A hash for each usable row, so that the fingerprint does not depend on where chunks end."""
     report: Report
+    files: list[str]
+    """The image files that its rows name."""
 
 
 def encode_rows(rows: Iterable[RawRow], encoder: Encoder) -> Generator[Chunk]:
@@ -106,4 +108,5 @@ def _encode(batch: list[RawRow], encoder: Encoder) -> Chunk:
         for sample in row.samples:
             digest.update(b"%d:%b%b" % (len(sample), sample.tokens.astype("<u4").tobytes(), sample.loss_mask.tobytes()))
         digests.append(digest.digest())
-    return Chunk(arrays, b"".join(digests), report)
+    files, encoder.pictures.opened = encoder.pictures.opened, []
+    return Chunk(arrays, b"".join(digests), report, files)

@@ -12,7 +12,7 @@ from mcore_rl.data.encode import Encoder
 from mcore_rl.data.problems import plural, printable
 from mcore_rl.data.prompt import Prompt
 from mcore_rl.data.renderer import Renderer
-from mcore_rl.data.sample import Sample
+from mcore_rl.data.sample import Picture, Sample
 from mcore_rl.data.sources import find_sources
 from mcore_rl.recipe import DataConfig
 
@@ -39,7 +39,17 @@ class Dataset:
         row = self.cache.span("row_ends", index)
         spans = [self.cache.span("sample_ends", sample) for sample in range(row.start, row.stop)]
         number = int(arrays["numbers"][index])
-        return [Sample(arrays["tokens"][span], np.array(arrays["mask"][span]), row=number) for span in spans]
+        samples = [Sample(arrays["tokens"][span], np.array(arrays["mask"][span]), row=number) for span in spans]
+        for sample, images in zip(samples, self._record(index).get("images", ()), strict=False):
+            sample.images = [Picture(*fields) for fields in images]
+        return samples
+
+    @property
+    def has_images(self) -> bool:
+        return "images" in self.cache.report.notes
+
+    def _record(self, index: int) -> dict:
+        return json.loads(self.cache.arrays["records"][self.cache.span("record_ends", index)].tobytes() or b"{}")
 
     def lengths(self, index: int) -> list[int]:
         """The lengths of a row's samples, without reading their tokens."""
@@ -82,7 +92,8 @@ class ChatDataset(Dataset):
 class PromptDataset(Dataset):
     def __getitem__(self, index: int) -> Prompt:
         index, arrays = range(len(self))[index], self.cache.arrays
-        record = json.loads(arrays["records"][self.cache.span("record_ends", index)].tobytes())
+        record = self._record(index)
+        record["images"] = [Picture(*fields) for fields in record.get("images", [[]])[0]]
         tokens = arrays["tokens"][self.cache.span("sample_ends", index)].tolist()
         return Prompt(row=int(arrays["numbers"][index]), tokens=tokens, **record)
 

@@ -1,11 +1,14 @@
 """One row to what the cache keeps of it. This is the work that runs in parallel."""
 
 import json
-from dataclasses import dataclass, field, replace
+import os
+from dataclasses import astuple, dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 
-from mcore_rl.data.chat import Columns, read_chat, read_prompt
+from mcore_rl.data.chat import Chat, Columns, read_chat, read_prompt
+from mcore_rl.data.images import PAD, PLACEHOLDER, Pictures, check_count, expand, keep, lift_images
 from mcore_rl.data.parsing import RawRow, parse_row
 from mcore_rl.data.problems import OVERLONG, BadRow
 from mcore_rl.data.renderer import Renderer
@@ -38,15 +41,28 @@ class Encoder:
     tools: list[dict] | None = None
     """Offered in every prompt, in place of a row's own."""
 
+    def __post_init__(self) -> None:
+        store = cache_root(self.data) / "images"
+        self.pictures = Pictures(self.renderer.folder, self.data.max_pixels, self.data.fetch_images, store)
+
     def encode(self, raw: RawRow, report: Report) -> EncodedRow | None:
         """None for a row that cannot be used. Either way, the row is counted in `report`."""
         report.rows += 1
         try:
-            columns = Columns(parse_row(raw.text), self.data.columns)
+            fields, self._images = parse_row(raw.text), []
+            if "image" in raw.text.lower():
+                fields, given = lift_images(fields)
+                self._images = [self.pictures.read(one, raw.folder) for one in given]
+            columns = Columns(fields, self.data.columns)
             row = self._prompt(columns, raw.origin) if self.prompts else self._chat(columns)
         except BadRow as error:
             report.bad.setdefault(error.kind, Tally(0, raw.origin, error.detail)).count += 1
             return None
+        if self._images:
+            placed = [[astuple(one) for one in sample.images] for sample in row.samples]
+            row.record = json.dumps(json.loads(row.record or "{}") | {"images": placed}).encode()
+            row.meaning += "".join(digest for _, digest in self._images).encode()
+            row.notes.add("images")
         report.usable += 1
         report.samples += len(row.samples)
         report.tokens += sum(map(len, row.samples))
@@ -61,6 +77,7 @@ class Encoder:
     def _chat(self, columns: Columns) -> EncodedRow:
         chat = read_chat(columns, self.data)
         row = EncodedRow([], unread_columns=columns.unused_names())
+        self._check_images(chat)
         turns = target_turns(chat, row.notes)
         if self.data.reasoning == "split":
             if len(turns) > MANY_TURNS and self.data.overlong not in CUTS:
@@ -84,6 +101,7 @@ class Encoder:
     def _prompt(self, columns: Columns, origin: str) -> EncodedRow:
         chat, for_reward = read_prompt(columns, self.data)
         chat = replace(chat, tools=self.tools or chat.tools)
+        self._check_images(chat)
         row = EncodedRow(
             [],
             record=json.dumps({"origin": origin, **vars(chat), **for_reward}).encode(),
@@ -96,7 +114,13 @@ class Encoder:
         row.samples.append(self._fit(rendering.sample(self.renderer), row))
         return row
 
+    def _check_images(self, chat: Chat) -> None:
+        if self._images or any(PLACEHOLDER in message["content"] for message in chat.messages):
+            check_count(chat.messages, self._images)
+
     def _fit(self, sample: Sample, row: EncodedRow) -> Sample:
+        if self._images:
+            sample = expand(sample, self.renderer.encode(PAD).ids[0], [picture for picture, _ in self._images])
         limit = self.data.max_length
         if len(sample) <= limit:
             return sample
@@ -107,11 +131,15 @@ class Encoder:
                 "or set data.overlong to drop, left, right or middle.",
             )
         head = {"left": 0, "right": limit, "middle": limit // 2}[self.data.overlong]
-        kept = np.r_[:head, len(sample) - (limit - head) : len(sample)]
-        mask = sample.loss_mask[kept]
-        mask[0] = False  # nothing is left to predict it from
-        row.cut_tokens += len(sample) - limit
-        return Sample(sample.tokens[kept], mask)
+        places = np.arange(len(sample))
+        kept = keep(sample, (places < head) | (places >= len(sample) - (limit - head)))
+        row.cut_tokens += len(sample) - len(kept)
+        return kept
+
+
+def cache_root(data: DataConfig) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "mcore-rl"
+    return Path(data.cache_dir or default).expanduser().absolute()
 
 
 def _without_nulls(value: object) -> object:

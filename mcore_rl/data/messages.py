@@ -20,7 +20,7 @@ ROLES = {
 }
 CALL_ROLES = ("function_call", "tool_call")
 MEDIA = {form.format(kind) for kind in ("image", "video", "audio") for form in ("{}", "{}s", "{}_url", "input_{}")}
-NO_MEDIA = "images, video and audio are not supported. Use rows that have only text."
+NO_MEDIA = "video and audio are not supported, and images only as parts of a message's content or in `images`."
 
 
 def read_messages(items: Any) -> list[Message]:

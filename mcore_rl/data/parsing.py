@@ -2,6 +2,8 @@
 
 import json
 import re
+from json import JSONDecodeError
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from mcore_rl.data.problems import BadRow, quote
@@ -20,6 +22,8 @@ class RawRow(NamedTuple):
 
     origin: str
     text: str
+    folder: Path = Path()
+    """Where the paths of its images start."""
 
 
 def parse_row(text: str) -> dict[str, Any]:
@@ -42,13 +46,24 @@ def parse_json(text: str, what: str) -> Any:
     except RecursionError:
         raise BadRow("too deep", TOO_DEEP) from None
     except ValueError as error:
-        cause = f"{error.msg}: character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
+        cause = f"{syntax_fault(error)}: character {error.pos + 1}" if isinstance(error, JSONDecodeError) else error
         raise BadRow("broken JSON", f"{what} is not valid JSON ({cause}): {quote(text)}. Mend it.") from None
     if text.count("{") + text.count("[") > MAX_DEPTH:
         _check_depth(value)
     if _ESCAPED_SURROGATE.search(text) and (half := _SURROGATE.search(json.dumps(value, ensure_ascii=False))):
         raise BadRow("broken text", f"{what} has {quote(half[0])}, half of a character such as an emoji. Remove it.")
     return value
+
+
+def syntax_fault(error: JSONDecodeError) -> str:
+    """The decoder says only what it expected. What editing by hand leaves behind is named instead."""
+    if error.doc.startswith(("//", "/*", "#"), error.pos):
+        return "a comment"
+    if error.doc.startswith("```", error.pos):
+        return "a Markdown code fence"
+    if error.doc.startswith(("}", "]"), error.pos) and error.doc[: error.pos].rstrip().endswith(","):
+        return "a comma after the last item"
+    return error.msg
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
 
-from mcore_rl.data.parsing import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, RawRow
+from mcore_rl.data.parsing import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, RawRow, syntax_fault
 from mcore_rl.data.problems import printable
 from mcore_rl.data.tables import BATCH_ROWS, parquet_rows
 from mcore_rl.errors import UserError
@@ -99,7 +99,8 @@ class _Values:
                     raise self._error(TOO_LARGE) from None
                 if not (unfinished and self._read_more()):
                     self._advance(error.pos)
-                    raise self._error(f"broken JSON ({error.msg}). Mend it; only JSONL can skip such a row.") from None
+                    cause = syntax_fault(error)
+                    raise self._error(f"broken JSON ({cause}). Mend it; only JSONL can skip such a row.") from None
         self.count += 1
         row = RawRow(f"{self.name}, line {self.line} (row {self.count})", self.buffer[self.position : end])
         self._advance(end)

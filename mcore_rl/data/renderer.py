@@ -25,6 +25,7 @@ _ANSWER = {"role": "assistant", "content": "The reply"}
 class Renderer:
     def __init__(self, tokenizer: Any, eos_ids: Iterable[int] = ()) -> None:
         self.tokenizer = tokenizer
+        self.folder = Path(tokenizer.name_or_path)
         self._backend = tokenizer.backend_tokenizer
         self._backend.no_truncation()  # tokenizer.json may ask for either; transformers turns them off as well
         self._backend.no_padding()

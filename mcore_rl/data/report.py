@@ -8,10 +8,13 @@ from mcore_rl.recipe import DataConfig
 
 MAX_COLUMNS = 12
 NOTES = {
+    "images": "there are images",
     "reasoning lost": "reasoning that the template leaves out is not trained",
     "tools lost": "the template leaves out tools or tool calls",
     "thinking forced": "a turn has reasoning though enable_thinking is false, and is trained with it",
     "empty answer": "an empty answer is trained",
+    "empty question": "a user message is empty",
+    "unknown tool": "an answer calls a tool that is not among the row's tools",
     "greeting": "an assistant turn before the first user turn is context only",
     "unanswered": "the messages after the last answer teach nothing",
     "cut bare": "a sample was left without targets by the cut, and dropped",

@@ -5,6 +5,21 @@ from dataclasses import dataclass, field
 import numpy as np
 
 
+@dataclass(frozen=True)
+class Picture:
+    source: str | bytes
+    """A file's path or contents."""
+    start: int
+    """Its first token in the sample."""
+    rows: int
+    columns: int
+    """Of its grid of tokens."""
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.columns
+
+
 @dataclass
 class Sample:
     """One token sequence. `loss_mask[i]` says that token i is a target, predicted from the tokens before it."""
@@ -20,6 +35,7 @@ class Sample:
     policy_version: int | None = None
     routes: np.ndarray | None = None
     """[tokens from the first on, layers, top k]: experts to use in place of the routers' choice."""
+    images: list[Picture] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.tokens = np.asarray(self.tokens, dtype=np.int64)
@@ -38,3 +54,13 @@ class Sample:
     @property
     def num_targets(self) -> int:
         return int(self.loss_mask.sum())
+
+    def positions(self) -> np.ndarray:
+        """[3, tokens]: time, row and column. Text has the same in all, and goes on after an image's longer side."""
+        positions = np.tile(np.arange(len(self)), (3, 1))
+        for image in self.images:
+            stop = image.start + image.size
+            grid = np.indices((1, image.rows, image.columns)).reshape(3, -1)
+            positions[:, image.start : stop] = positions[0, image.start] + grid
+            positions[:, stop:] -= image.size - max(image.rows, image.columns)
+        return positions

@@ -4,6 +4,7 @@ import gzip
 import json
 import shutil
 import tempfile
+from base64 import b64encode
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from typing import IO, Any
@@ -13,6 +14,7 @@ from mcore_rl.data.problems import printable
 from mcore_rl.errors import UserError
 
 BATCH_ROWS = 256
+IMAGE_HEADS = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF", b"BM", b"II*\0", b"MM\0*")
 
 
 def parquet_rows(stream: IO[bytes], name: str) -> Iterator[RawRow]:
@@ -67,4 +69,6 @@ def _restore(value: Any, shape: Any) -> Any:
 
 
 def _as_text(value: Any) -> str:
+    if isinstance(value, bytes) and value.startswith(IMAGE_HEADS) and b"\0" in value:
+        return "data:;base64," + b64encode(value).decode()
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)

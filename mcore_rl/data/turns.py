@@ -92,9 +92,12 @@ def render_split(chat: Chat, turns: list[int], renderer: Renderer) -> Iterator[R
 
 
 def note_losses(chat: Chat, rendering: Rendering, notes: set[str]) -> None:
-    """Templates leave out what they do not know, without a word."""
+    """Templates leave out what they do not know, and render what is surely a slip, without a word."""
     if chat.tools and str(chat.tools[0]["function"]["name"]) not in rendering.text:
         notes.add("tools lost")
+    if any(message["role"] == "user" and not message["content"].strip() for message in chat.messages):
+        notes.add("empty question")
+    offered = [tool["function"]["name"] for tool in chat.tools or ()]
     for turn, (start, end) in rendering.spans.items():
         message, shown = chat.messages[turn], rendering.text[start:end]
         reasoning, calls = reasoning_of(message), message.get("tool_calls", [])
@@ -110,6 +113,8 @@ def note_losses(chat: Chat, rendering: Rendering, notes: set[str]) -> None:
                     "trained. Give a template that supports tools as data.chat_template.",
                 )
             notes.add("tools lost")
+        if offered and any(call["function"]["name"] not in offered for call in calls):
+            notes.add("unknown tool")
         if not (calls or reasoning or message["content"].strip()):
             notes.add("empty answer")
 

@@ -42,6 +42,8 @@ class DataConfig:
     columns: dict[str, str] = key({}, "The file's own column for a standard name, as in `{messages: dialog}`.")
     chat_template: str | None = key(None, "A Jinja file to use, and export, in place of the model's template.")
     enable_thinking: bool | None = key(None, "Passed to the template for rows that do not set it.")
+    max_pixels: int = key(1024 * 1024, "Larger images are scaled down. A token covers 32 x 32 pixels.", min=4096)
+    fetch_images: bool = key(False, "Download images that rows give as http or https URLs.")
     cache_dir: str | None = key(None, "Where tokenised data is kept. Default: `mcore-rl` in the user's cache.")
     workers: int | None = key(None, "Processes that tokenise. Default: one per core.", min=1)
 
@@ -75,6 +77,7 @@ class TrainConfig:
     eps: float = key(1e-8, "Adam's epsilon.", above=0)
     clip_grad: float = key(1.0, "The largest gradient norm; 0 turns clipping off.", min=0)
     router_aux_loss: float = key(0.0, "The weight of the load-balancing loss. config.json's is not used.", min=0)
+    vision_tower: str = key("frozen", "Whether the vision tower learns.", choices=("frozen", "trained"))
     freeze_router: bool = key(False, "Leave the weights of MoE routers as they are.")
     recompute: str = key(
         "none",
@@ -102,6 +105,7 @@ class RolloutConfig:
     tools: str | None = key(None, "`path/to/file.py:NAME`, a list of typed functions; verl's tool YAML; `calculator`.")
     tool_timeout: float = key(30.0, "Seconds for one tool call.", above=0)
     tool_output_chars: int = key(4000, "A longer tool result is cut, with a note that says so.", min=1)
+    images: bool = key(False, "Serve the vision tower though no prompt has an image, for those that replies bring.")
     colocate: bool = key(True, "Engines share the trainer's GPUs. If false, they have their own.")
     engines: int | None = key(None, "Default: one on every `tp` GPUs if colocated; otherwise, and on CPU, 1.", min=1)
     tp: int = key(1, "Tensor-parallel ranks of an engine.", min=1)

@@ -1,14 +1,19 @@
 """The tokens of an episode as it grows. What the model sampled is kept as ids, never tokenised again."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from mcore_rl.data.images import PAD, PLACEHOLDER, Pictures, check_count, expand, lift_images
+from mcore_rl.data.messages import read_messages, read_tools
+from mcore_rl.data.prompt import Prompt
 from mcore_rl.data.renderer import Renderer
-from mcore_rl.data.sample import Sample
+from mcore_rl.data.sample import Picture, Sample
 from mcore_rl.rollout.engine import Completion
+from mcore_rl.rollout.environment import Start
 
 _ANSWER, _REASONING = "\ue000answer\ue000", "\ue000reasoning\ue000"
 
@@ -18,19 +23,32 @@ class _Run:
     """Turns of which each begins with all tokens of the one before."""
 
     tokens: list[int]
+    images: list[Picture]
     sampled: list[int] = field(default_factory=list)
     logprobs: list[np.ndarray] = field(default_factory=list)
     routes: np.ndarray | None = None
 
 
 class Conversation:
-    def __init__(
-        self, renderer: Renderer, tokens: list[int], messages: list[dict[str, Any]], tools: Any, thinking: bool | None
-    ) -> None:
-        self.messages = list(messages)
-        self._renderer, self._tools, self._thinking = renderer, tools, thinking
-        self._runs = [_Run(list(tokens))]
-        self._added = 0
+    def __init__(self, renderer: Renderer, pictures: Pictures, prompt: Prompt, start: Start | None = None) -> None:
+        self._renderer, self._pictures, self._thinking = renderer, pictures, prompt.enable_thinking
+        self.messages, self._tools, self._added = list(prompt.messages), prompt.tools, 0
+        self._runs = [_Run(list(prompt.tokens), prompt.images)]
+        if start:
+            # Messages that come from the prompt have their images' places already.
+            lifted, given = lift_images({"messages": start.messages})
+            self.messages, self._tools = read_messages(lifted["messages"]), read_tools(start.tools)
+            kept = sum(one["content"].count(PLACEHOLDER) for one in self.messages) - len(given)
+            images = prompt.images[:kept] + self._read(given)
+            check_count(self.messages, images)
+            self._runs = [self._run_of(self._render(self.messages), images)]
+
+    def request(self) -> tuple[list[int], list[Picture]]:
+        """The context as vLLM takes it, with one token for each image."""
+        tokens, images = list(self.context), self._runs[-1].images
+        for image in reversed(images):
+            del tokens[image.start + 1 : image.start + image.size]
+        return tokens, images
 
     @property
     def context(self) -> list[int]:
@@ -59,28 +77,33 @@ class Conversation:
         message = {"role": "assistant", "content": answer.strip()}
         if reasoning := reasoning.strip().removeprefix("<think>").strip():
             message["reasoning_content"] = reasoning
-        self.messages.append(message)
+        self.messages.append({name: self._as_text(text) for name, text in message.items()})
         return message["content"]
 
     def add_replies(self, replies: list[dict[str, Any]], most_added: int, most_context: int) -> bool:
         """Does nothing, and returns False, if they would leave the model no room to answer."""
-        replies = [reply | {"content": self._as_text(reply["content"])} for reply in replies]
+        lifted, given = lift_images(
+            {"messages": [reply | {"content": self._as_text(reply["content"])} for reply in replies]}
+        )
+        replies, images = [read_messages([reply])[0] for reply in lifted["messages"]], self._read(given)
         *earlier, turn = self.messages
         # The template is shown a stand-in for the turn, to learn what it keeps, and what it puts after it.
         probe = {name: _REASONING for name in turn if name == "reasoning_content"}
         probed = self._render([*earlier, probe | {"role": "assistant", "content": _ANSWER}, *replies])
         kept, _, after = probed.rpartition(_ANSWER)
-        suffix = self._renderer.encode(after.partition(self._renderer.end_of_turn)[2]).ids
-        extends = kept.startswith(self._render(earlier)) and (not probe or _REASONING in kept)
-        tokens = self.context + suffix if extends else self._renderer.encode(self._render(self.messages + replies)).ids
-        if self._added + len(suffix) >= most_added or len(tokens) >= most_context:
-            return False
-        if extends:
-            self._runs[-1].tokens = tokens
+        added, run = self._run_of(after.partition(self._renderer.end_of_turn)[2], images), self._runs[-1]
+        if extends := kept.startswith(self._render(earlier)) and (not probe or _REASONING in kept):
+            moved = [replace(one, start=one.start + len(run.tokens)) for one in added.images]
+            run = replace(run, tokens=run.tokens + added.tokens, images=run.images + moved)
         else:
-            self._runs.append(_Run(tokens))
+            run = self._run_of(self._render(self.messages + replies), run.images + images)
+        if self._added + len(added.tokens) >= most_added or len(run.tokens) >= most_context:
+            return False
+        if images and run.tokens.count(self._pad) != sum(one.size for one in run.images):
+            return False  # the model has sampled a placeholder, which vLLM would take for the new image's
+        self._runs[len(self._runs) - extends :] = [run]
         self.messages += replies
-        self._added += len(suffix)
+        self._added += len(added.tokens)
         return True
 
     def samples(self) -> list[Sample]:
@@ -89,13 +112,35 @@ class Conversation:
             mask = np.zeros(len(run.tokens), bool)
             mask[run.sampled] = True
             data = {"rollout_logprobs": np.concatenate(run.logprobs)}
-            samples.append(Sample(np.array(run.tokens), mask, data, routes=run.routes))
+            samples.append(Sample(np.array(run.tokens), mask, data, routes=run.routes, images=run.images))
         return samples
 
     def _render(self, messages: list[dict[str, Any]]) -> str:
         return self._renderer.render(messages, self._tools, self._thinking, prompt=True)
 
-    def _as_text(self, content: str) -> str:
+    @property
+    def _pad(self) -> int:
+        return self._renderer.encode(PAD).ids[0]
+
+    def _read(self, given: list[Any]) -> list[Picture]:
+        return [self._pictures.read(one, Path())[0] for one in given]
+
+    def _run_of(self, text: str, images: list[Picture]) -> _Run:
+        tokens = self._renderer.encode(text).ids
+        if not images:
+            return _Run(tokens, [])
+        sample = expand(Sample(np.array(tokens), np.zeros(len(tokens), bool)), self._pad, images)
+        return _Run(sample.tokens.tolist(), sample.images)
+
+    def _as_text(self, content: Any) -> Any:
         """A zero-width space keeps a reply from spelling a control token, such as the end of its own turn."""
+        if isinstance(content, list):
+            return [self._as_text(part) for part in content]
+        if not isinstance(content, str):
+            return (
+                content | {"text": self._as_text(content["text"])}
+                if isinstance(content, dict) and "text" in content
+                else content
+            )
         controls = (token.content for token in self._renderer.tokenizer.added_tokens_decoder.values() if token.special)
         return re.sub("|".join(map(re.escape, controls)), lambda found: f"{found[0][0]}\u200b{found[0][1:]}", content)

@@ -3,11 +3,15 @@
 import asyncio
 import os
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
 import numpy as np
+
+from mcore_rl.data.images import reopen
+from mcore_rl.data.sample import Picture
 
 TRANSFER, OWNER, MEETING = "mcore_rl", "MCORE_RL_ENGINE_PID", "MCORE_RL_ENGINE_STORE"
 ENVIRONMENT = {
@@ -62,7 +66,7 @@ class Engine:
         self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments, **ours))
         self._requests = count()
 
-    async def generate(self, prompt: list[int], sampling: dict[str, Any]) -> Completion:
+    async def generate(self, prompt: list[int], sampling: dict[str, Any], images: Sequence[Picture]) -> Completion:
         await self._has_weights.wait()
         from vllm import SamplingParams
         from vllm.sampling_params import RequestOutputKind
@@ -75,8 +79,11 @@ class Engine:
             flat_logprobs=True,
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
+        request: dict[str, Any] = {"prompt_token_ids": prompt}
+        if images:
+            request["multi_modal_data"] = {"image": [reopen(image) for image in images]}
         try:
-            outputs = self._llm.generate({"prompt_token_ids": prompt}, parameters, str(next(self._requests)))
+            outputs = self._llm.generate(request, parameters, str(next(self._requests)))
             (output,) = [output async for output in outputs]
         except Exception:
             await self.check()
@@ -117,6 +124,7 @@ class Engine:
 
     async def finish_update(self, asleep: bool) -> None:
         await self._llm.finish_weight_update()
+        await self._llm.reset_encoder_cache()
         await (self._llm.wake_up(["kv_cache"]) if asleep else self._llm.resume_generation())
         self._has_weights.set()
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from mcore_rl.bridges.locate import write_json
 from mcore_rl.bridges.naming import multimodal_name
-from mcore_rl.bridges.source import Source
+from mcore_rl.bridges.source import VISION, Source
+from mcore_rl.data.images import Pictures
 from mcore_rl.errors import UserError
 from mcore_rl.recipe import Recipe
 
@@ -26,6 +27,7 @@ class EngineModel:
     arguments: dict[str, Any]
     shapes: dict[str, list[int]]
     renamed: dict[str, str]
+    sees: bool
 
     @property
     def most_bytes(self) -> int:
@@ -48,7 +50,7 @@ def check_engine(recipe: Recipe, source: Source, context: int) -> None:
         raise UserError("algorithm.router_replay is set, but the model has no router.")
 
 
-def present(recipe: Recipe, source: Source, folder: Path, context: int, on_gpu: bool) -> EngineModel:
+def present(recipe: Recipe, source: Source, folder: Path, context: int, on_gpu: bool, sees: bool) -> EngineModel:
     """`context` is the most tokens of a prompt and its response."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
@@ -63,8 +65,8 @@ def present(recipe: Recipe, source: Source, folder: Path, context: int, on_gpu: 
     arguments = {
         "model": str(folder),
         "load_format": "dummy",
-        "skip_tokenizer_init": True,
-        "language_model_only": family in MULTIMODAL,
+        "skip_tokenizer_init": not sees,
+        "language_model_only": family in MULTIMODAL and not sees,
         "dtype": "bfloat16" if on_gpu or recurrent else "float32",  # vLLM's GDN has no fp32
         "generation_config": "vllm",  # the model's own may ask for top-k or a repetition penalty
         "logprobs_mode": "processed_logprobs",  # after the temperature
@@ -89,7 +91,12 @@ def present(recipe: Recipe, source: Source, folder: Path, context: int, on_gpu: 
         arguments["kv_cache_memory_bytes"] = CPU_CACHE_BYTES
     shapes = {name: list(shape) for name, shape in source.naming.shapes.items()}
     renamed = {name: multimodal_name(name) for name in shapes} if family in MULTIMODAL else {}
-    return EngineModel(arguments | rollout.engine_args, shapes, renamed)
+    if sees:
+        size = Pictures(source.folder, recipe.data.max_pixels).processor.size
+        arguments["mm_processor_kwargs"] = {"size": {edge: size[edge] for edge in ("shortest_edge", "longest_edge")}}
+        arguments["limit_mm_per_prompt"] = {"video": 0}
+        shapes |= {name: list(spec.shape) for name, spec in source.naming.stored.items() if name.startswith(VISION)}
+    return EngineModel(arguments | rollout.engine_args, shapes, renamed, sees)
 
 
 def sleeps(recipe: Recipe, on_gpu: bool) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from mcore_rl.calls import CallFailed, call
-from mcore_rl.data.messages import read_messages, read_tools
+from mcore_rl.data.images import Pictures
 from mcore_rl.data.problems import BadRow
 from mcore_rl.data.prompt import Prompt
 from mcore_rl.data.renderer import Renderer
@@ -53,6 +53,7 @@ class Episode:
 class Player:
     recipe: Recipe
     renderer: Renderer
+    pictures: Pictures
     engines: Engines
     scorer: Scorer
     make_environment: Callable[[], Environment]
@@ -95,14 +96,11 @@ class Player:
         }
 
     async def _begin(self, episode: Episode, environment: Environment) -> Conversation:
-        prompt = episode.prompt
-        tokens, messages, tools = prompt.tokens, prompt.messages, prompt.tools
-        if start := await self._ask(episode, environment.reset, prompt):
-            messages, tools = read_messages(start.messages), read_tools(start.tools)
-            tokens = self.renderer.prompt_tokens(messages, tools, prompt.enable_thinking)
-            if len(tokens) > self.recipe.data.max_length:
-                raise BadRow("overlong", f"they come to {len(tokens)} tokens. Raise data.max_length.")
-        return Conversation(self.renderer, tokens, messages, tools, prompt.enable_thinking)
+        start = await self._ask(episode, environment.reset, episode.prompt)
+        conversation = Conversation(self.renderer, self.pictures, episode.prompt, start)
+        if len(conversation.context) > self.recipe.data.max_length:
+            raise BadRow("overlong", f"they come to {len(conversation.context)} tokens. Raise data.max_length.")
+        return conversation
 
     async def _take_turns(
         self,
@@ -120,7 +118,10 @@ class Player:
             if not self.engines.on_gpu:
                 request["seed"] = int(np.random.SeedSequence([self.recipe.train.seed, turn, *key]).generate_state(1)[0])
             began = time.perf_counter()
-            completion = await self.engines.generate(engine, conversation.context, request)
+            tokens, images = conversation.request()
+            if images and not self.engines.sees:
+                raise RunError(f"An image came in the episode of {episode.prompt.origin}. Set rollout.images=true.")
+            completion = await self.engines.generate(engine, tokens, request, images)
             episode.generation_seconds += time.perf_counter() - began
             episode.cached_tokens += completion.cached_tokens
             episode.truncated = completion.truncated
@@ -135,10 +136,12 @@ class Player:
             episode.counts.update(step.counts)
             if not step.messages:
                 return
-            replies = read_messages([*conversation.messages, *step.messages])[-len(step.messages) :]
-            if turn == config.max_turns or not conversation.add_replies(replies, config.max_new_tokens, self.context):
+            if turn == config.max_turns or not conversation.add_replies(
+                step.messages, config.max_new_tokens, self.context
+            ):
                 episode.truncated = True
                 return
+            replies = conversation.messages[-len(step.messages) :]
             episode.text += "".join(f"\n{reply['role']}\n{reply['content']}" for reply in replies) + "\nassistant\n"
 
     async def _ask(self, episode: Episode, function: Callable[..., Any], *arguments: Any) -> Any:

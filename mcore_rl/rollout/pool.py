@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
+from mcore_rl.data.sample import Picture
 from mcore_rl.errors import RunError
 from mcore_rl.logs import log
 from mcore_rl.recipe import Recipe
@@ -26,7 +27,7 @@ class Engines:
         self.version = 0
         """The steps that the engines' weights have behind them."""
         self.restarts = 0
-        self.on_gpu = gpu
+        self.on_gpu, self.sees = gpu, model.sees
         self._recipe, self._config, self._model, self._seats = recipe, recipe.rollout, model, seats
         self._trainers, self._link = trainers, Link(recipe.rollout, model, trainers, gpu)
         self._sleeps, self._asleep, self._offload = sleeps(recipe, gpu), False, False
@@ -54,11 +55,13 @@ class Engines:
         finally:
             self._groups[index] -= 1
 
-    async def generate(self, index: int, prompt: list[int], sampling: dict[str, Any]) -> Completion:
+    async def generate(
+        self, index: int, prompt: list[int], sampling: dict[str, Any], images: Sequence[Picture] = ()
+    ) -> Completion:
         while True:
             actor = self._actors[index]
             try:
-                return await actor.generate.remote(prompt, sampling)
+                return await actor.generate.remote(prompt, sampling, images)
             except _deaths():
                 async with self._lock:
                     if self._actors[index] is actor:

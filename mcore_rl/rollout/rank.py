@@ -2,6 +2,7 @@
 
 import socket
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -62,13 +63,16 @@ class Rank:
         if self._channel:
             getattr(self._channel, method)()
 
-    def begin_push(self, size: int) -> None:
+    def begin_push(self, size: int, vision: bool) -> None:
+        from mcore_rl.bridges.source import VISION
         from mcore_rl.rollout.sync.channels import Channel
         from mcore_rl.rollout.sync.sender import send
 
         # A rank without a channel fills buckets too: all have to stop after the same collective.
         channel = self._channel or Channel(size, self.trainer.device)
-        self._buckets: Iterator[dict] = send(self.trainer.export_weights(), channel, channel.buckets())
+        tensors = (pair for pair in self.trainer.export_weights() if vision or not pair[0].startswith(VISION))
+        frozen = self.trainer.sight.frozen_weights() if vision else ()  # sleep discards these too
+        self._buckets: Iterator[dict] = send(chain(tensors, frozen), channel, channel.buckets())
 
     def next_bucket(self) -> dict | None:
         bucket = next(self._buckets, None)

@@ -10,6 +10,7 @@ from itertools import chain
 from mcore_rl.algorithms.advantages import ESTIMATORS
 from mcore_rl.algorithms.surrogates import SURROGATES
 from mcore_rl.data.dataset import PromptDataset, load_prompts
+from mcore_rl.data.images import Pictures
 from mcore_rl.errors import UserError
 from mcore_rl.job import Job, prepare
 from mcore_rl.launch import gpu_count
@@ -39,7 +40,8 @@ class Setup:
     @asynccontextmanager
     async def started(self) -> AsyncIterator[tuple[Trainers, Engines, Player]]:
         job, recipe = self.job, self.job.recipe
-        model = present(recipe, job.source, job.folder.path / ".engine", self.context, self.on_gpu)
+        sees = recipe.rollout.images or any(data.has_images for data in (job.train, job.val) if data)
+        model = present(recipe, job.source, job.folder.path / ".engine", self.context, self.on_gpu, sees)
         trainer_seats, engine_seats = place(recipe.rollout, world_size(recipe.parallel), self.on_gpu)
         async with AsyncExitStack() as stack:
             stack.callback(self.scorer.close)
@@ -53,10 +55,11 @@ class Setup:
             stack.push_async_callback(cancel, [ready])
             transport = await engines.start(ready)
             log.info(f"{ready.result()}\nWeights reach vLLM by {transport}.")
+            pictures = Pictures(job.source.folder, recipe.data.max_pixels, recipe.data.fetch_images)
             yield (
                 trainers,
                 engines,
-                Player(recipe, job.renderer, engines, self.scorer, self.make_environment, self.context),
+                Player(recipe, job.renderer, pictures, engines, self.scorer, self.make_environment, self.context),
             )
 
 

@@ -11,6 +11,14 @@ from mcore_rl.bridges.locate import write_json
 from mcore_rl.toy.tokenizer import TOKEN_IDS, VOCAB_SIZE, write_tokenizer
 
 VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "num_position_embeddings": 16}
+PROCESSOR = {
+    "image_processor_type": "Qwen2VLImageProcessor",
+    "processor_class": "Qwen3VLProcessor",
+    "size": {"shortest_edge": 32 * 32, "longest_edge": 256 * 256},
+    "patch_size": 16,
+    "temporal_patch_size": 2,
+    "merge_size": 2,
+}
 
 
 def toy_config(moe: bool = False, tied: bool = True, **text: Any) -> dict[str, Any]:
@@ -110,6 +118,7 @@ def write_random_model(
 def write_toy(folder: Path, config: dict[str, Any] | None = None, **options: Any) -> Path:
     """A random model with the toy tokenizer."""
     write_tokenizer(folder)
+    write_json(folder / "preprocessor_config.json", PROCESSOR)
     return write_random_model(folder, config or toy_config(), **options)
 
 

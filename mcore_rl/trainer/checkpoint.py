@@ -55,7 +55,7 @@ def load_weights(source: Source, weights: Weights, optimizer: Optimizer) -> None
     """Fill the weights and their masters. The masters take the source's full precision."""
     source.verify(dist.get_rank(), dist.get_world_size())
     for shard in weights.shards:
-        for start, block in shard.read(source.read):
+        for start, block in shard.read(source.rows):
             shard.weight.data.view(-1)[start : start + block.numel()] = block.reshape(-1)
             optimizer.assign(shard.weight, "master", block, start)
 

@@ -58,7 +58,7 @@ class Reference:
     def __init__(self, shards: Sequence[Shard], source: Source) -> None:
         self._weights = {shard.weight: _on_host(shard.weight) for shard in shards}
         for shard in shards:
-            for start, block in shard.read(source.read):
+            for start, block in shard.read(source.rows):
                 self._weights[shard.weight].view(-1)[start : start + block.numel()] = block.reshape(-1)
 
     @contextmanager

@@ -1,7 +1,7 @@
 """From the samples of one pack to the tensors that the model takes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ from megatron.core import parallel_state
 
 from mcore_rl.bridges.architecture import Architecture
 from mcore_rl.data.packer import pack
-from mcore_rl.data.sample import Sample
+from mcore_rl.data.sample import Picture, Sample
 from mcore_rl.kernels.segments import Segments, to_device
 from mcore_rl.model.pack import Balance, Pack
 from mcore_rl.model.rope import RotaryTables
@@ -27,6 +27,8 @@ class MicroBatch:
     """The run of them that this CP rank predicts, from `positions` among its tokens."""
     positions: torch.Tensor
     targets: torch.Tensor
+    pictures: list[Picture]
+    """With their starts in the whole pack."""
 
 
 def episode_numbers(samples: Sequence[Sample]) -> list[int]:
@@ -78,11 +80,15 @@ class Batcher:
         segments = self._segments([len(sample) for sample in samples])
         total = int(segments.host_bounds[-1])
         tokens, is_target, is_real = np.zeros(total, np.int64), np.zeros(total, bool), np.zeros(total, bool)
-        numbers = [np.zeros(0, np.int64)]
+        numbers, pictures = [np.zeros(0, np.int64)], []
+        positions = np.tile(segments.host_offsets, (3, 1))
         for sample, start, first in zip(samples, segments.host_bounds, first_targets, strict=False):
             span = slice(start, start + len(sample))
             tokens[span], is_target[span], is_real[span] = sample.tokens, sample.loss_mask, True
             numbers.append(first + np.arange(sample.num_targets))
+            if sample.images:
+                positions[:, span] = sample.positions()
+                pictures += [replace(one, start=int(start + one.start)) for one in sample.images]
 
         balance = None
         if token_weight:
@@ -91,7 +97,7 @@ class Batcher:
                 token_weights=to_device((is_real * token_weight).astype(np.float32), self.device),
                 segment_of=to_device(segment_of, self.device),
             )
-        cos, sin = self.rotary(segments.offsets.expand(3, -1))
+        cos, sin = self.rotary(to_device(positions, self.device))
 
         share = total // self.parallel.cp
         start = share * parallel_state.get_context_parallel_rank()
@@ -104,6 +110,7 @@ class Batcher:
             own=own,
             positions=to_device(predictors[own] - start, self.device),
             targets=to_device(tokens[predictors[own] + 1], self.device),
+            pictures=pictures,
         )
 
     def _routes(self, samples: list[Sample], segments: Segments) -> torch.Tensor | None:

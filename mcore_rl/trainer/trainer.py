@@ -17,7 +17,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from mcore_rl.algorithms.loss import CrossEntropy, Loss
 from mcore_rl.bridges.export import write_hugging_face
 from mcore_rl.bridges.formats import open_model
-from mcore_rl.bridges.source import Source
+from mcore_rl.bridges.source import VISION, Source
 from mcore_rl.bridges.training_format import TrainingSource
 from mcore_rl.data.sample import Sample
 from mcore_rl.errors import RunError, UserError
@@ -32,6 +32,7 @@ from mcore_rl.trainer.microbatch import Batcher, MicroBatch
 from mcore_rl.trainer.objective import Objective
 from mcore_rl.trainer.optimizer import Held, Optimizer
 from mcore_rl.trainer.outcome import Outcome
+from mcore_rl.trainer.sight import Sight
 from mcore_rl.trainer.weights import NamedTensors, Weights
 
 
@@ -62,6 +63,8 @@ class Trainer:
 
         config = megatron_config(self.model, self.parallel, self.dtype, recipe.train.recompute, recipe.model.fp8)
         chunks = build_chunks(self.model, self.parallel, config, recipe.model.backend)
+        self.sight = Sight(recipe, self.source, self.device, self.parallel.sp and self.parallel.tp > 1)
+        self.sight.attach(chunks[0])
         self.weights = Weights(chunks, self.source)
         for shard in self.weights.shards:
             shard.weight.frozen = recipe.train.freeze_router and ".router." in shard.rule.parameter  # type: ignore
@@ -140,6 +143,8 @@ class Trainer:
         saved = TrainingSource(Path(folder))
         if saved.model != self.model:
             raise UserError(f"The checkpoint {folder} holds another architecture than {self.source.folder}.")
+        if any(name.startswith(VISION) for name in saved.trained) != self.sight.trained:
+            raise UserError(f"train.vision_tower is not what it was when {folder} was saved.")
         self._await_weights()
         load_weights(saved, self.weights, self.optimizer)
         load_moments(saved, self.weights, self.optimizer)
@@ -208,6 +213,7 @@ class Trainer:
             objective.record(batch, scores)
             return carrier
 
+        embedded = self.sight.embed(chunk.module, batch.tokens, batch.pictures)
         with inputs_on_host(self.model.hidden_size) if self.recipe.train.recompute == "offload" else nullcontext():
-            output = chunk(batch.tokens, None, None, packed_seq_params=batch.pack, output_processor=head)
+            output = chunk(batch.tokens, None, None, embedded, packed_seq_params=batch.pack, output_processor=head)
         return output, lambda carrier: (carrier.clone(), 0, {})

@@ -45,7 +45,7 @@ class Link:
         async def next_bucket() -> Any:
             return (await self._trainers.all("next_bucket"))[0]
 
-        await self._trainers.all("begin_push", self._size)
+        await self._trainers.all("begin_push", self._size, self._model.sees)
         bucket, _ = await asyncio.gather(next_bucket(), on_engines("begin_update", asleep))
         while bucket:
             bucket, _ = await asyncio.gather(next_bucket(), on_engines("update", bucket))

@@ -2,11 +2,12 @@
 
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import pydantic
+from PIL.Image import Image
 
 from mcore_rl.calls import call
 from mcore_rl.data.prompt import Prompt
@@ -47,7 +48,18 @@ class FunctionTool(Tool):
         answer = await call(self._checked, arguments, timeout)
         if isinstance(answer, Result):
             return answer
+        parts = answer if isinstance(answer, list | tuple) else [answer]
+        if any(isinstance(part, Image) for part in parts):
+            return Result(with_images(parts))
         return Result(answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False, default=str))
+
+
+def with_images(parts: Iterable[Any]) -> list[dict[str, Any]]:
+    """A message's content, from images and texts."""
+    return [
+        {"type": "image", "image": one} if isinstance(one, Image) else {"type": "text", "text": str(one)}
+        for one in parts
+    ]
 
 
 def _schema(function: Callable[..., Any]) -> dict[str, Any]:

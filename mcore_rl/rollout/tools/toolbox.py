@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 from mcore_rl.calls import CallFailed
 from mcore_rl.data.prompt import Prompt
@@ -45,13 +46,19 @@ class Toolbox(Environment):
         calls = parse_calls(text, {name: tool.schema for name, tool in self._tools.items()})
         counts: Counter[str] = Counter(dict.fromkeys(COUNTS, 0) | {"tool_calls": len(calls)})
         results = await asyncio.gather(*map(self._answer, calls))
-        messages, limit = [], self._config.tool_output_chars
+        limit = self._config.tool_output_chars
+
+        def cut(content: Any) -> Any:
+            if isinstance(content, list):
+                return [part | {"text": cut(part["text"])} if "text" in part else part for part in content]
+            if len(content) <= limit:
+                return content
+            counts["cut_outputs"] += 1
+            return f"{content[:limit]}\n[cut after {limit} of {len(content)} characters]"
+
         for result in results:
             counts.update(result.counts)
-            if isinstance(content := result.content, str) and len(content) > limit:
-                content = f"{content[:limit]}\n[cut after {limit} of {len(content)} characters]"
-                counts["cut_outputs"] += 1
-            messages.append({"role": "tool", "content": content})
+        messages = [{"role": "tool", "content": cut(result.content)} for result in results]
         return Step(messages, sum(result.reward for result in results), dict(counts))
 
     async def _answer(self, call: Call | Malformed) -> Result:

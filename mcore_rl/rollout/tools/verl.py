@@ -14,7 +14,7 @@ import yaml
 from mcore_rl.calls import call
 from mcore_rl.data.prompt import Prompt
 from mcore_rl.errors import UserError
-from mcore_rl.rollout.tools.tool import Result, Tool
+from mcore_rl.rollout.tools.tool import Result, Tool, with_images
 from mcore_rl.user_code import describe, resolve
 
 
@@ -87,8 +87,10 @@ class VerlTool(Tool):
             f"{self.name}/{key}": value for key, value in (metrics or {}).items() if isinstance(value, int | float)
         }
         counts[f"{self.name}/reward"] = float(reward or 0)  # verl, too, reports it without training on it
-        if getattr(response, "image", None) or getattr(response, "video", None):
-            raise ValueError("only text results are supported")
+        if getattr(response, "video", None):
+            raise ValueError("video is not supported")
+        if getattr(response, "image", None):
+            return Result(with_images([*response.image, response.text or ""]), counts=counts)
         return Result(response if isinstance(response, str) else response.text or "", counts=counts)
 
 

@@ -1,0 +1,178 @@
+"""Images: finding them in a row, sizing them, and reading their pixels when a batch needs them."""
+
+import base64
+import hashlib
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+from urllib.request import urlopen
+from uuid import uuid4
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from mcore_rl.data.problems import BadRow, quote
+from mcore_rl.data.sample import Picture, Sample
+from mcore_rl.errors import RunError, UserError
+
+PLACEHOLDER = "<|vision_start|><|image_pad|><|vision_end|>"
+"""What Qwen3.5's template writes for an image. The middle token is repeated once for each of the image's."""
+PAD = "<|image_pad|>"
+KINDS = ("image", "image_url", "input_image")
+NOT_CHAT = ("extra_info", "reward_model", "tools", "functions")
+MAX_DOWNLOAD = 64 << 20
+
+
+def open_image(source: str | bytes) -> Image.Image:
+    """Upright and in RGB, with what was transparent white. The sampler and the trainer both get it from here."""
+    with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as file:
+        image = ImageOps.exif_transpose(file)
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return image.convert("RGB")
+
+
+def reopen(picture: Picture) -> Image.Image:
+    try:
+        return open_image(picture.source)
+    except OSError as error:
+        raise RunError(f"An image that was readable at the start is not any more: {error}") from None
+
+
+def lift_images(row: dict[str, Any]) -> tuple[dict[str, Any], list[Any]]:
+    """The row with PLACEHOLDER in the text wherever an image goes, and those images in order."""
+    column = next((name for name in row if name.strip().lower() in ("images", "image") and row[name]), None)
+    listed = [] if column is None else row[column] if isinstance(row[column], list) else [row[column]]
+    inline = []
+
+    def lifted(value: Any) -> Any:
+        if isinstance(value, str):
+            return value.replace("<image>", PLACEHOLDER) if listed else value
+        if isinstance(value, list):
+            return [lifted(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        if str(value.get("type") or next(filter(value.get, KINDS), "")).lower() in KINDS and "role" not in value:
+            if source := next(filter(None, map(value.get, (*KINDS, "url", "path", "bytes"))), None):
+                inline.append(source)
+            return {"type": "text", "text": PLACEHOLDER}
+        parts = ("content", "value", "text")
+        return {key: lifted(item) if key.strip().lower() in parts else item for key, item in value.items()}
+
+    rest = {name: value if name in NOT_CHAT else lifted(value) for name, value in row.items() if name != column}
+    if listed and inline:
+        raise BadRow("bad image", f"it has images both in its messages and in `{column}`. Keep them in one place.")
+    return rest, listed or inline
+
+
+def check_count(messages: Sequence[dict[str, Any]], images: Sequence[Any]) -> None:
+    if any(PLACEHOLDER in one["content"] for one in messages if one["role"] in ("assistant", "system")):
+        raise BadRow("bad image", "a system or assistant turn has an image. Move it to a user or tool turn.")
+    places = sum(one["content"].count(PLACEHOLDER) for one in messages)
+    if places != len(images) or places != sum(one["content"].count(PAD) for one in messages):
+        raise BadRow("bad image", f"it has {len(images)} images, but {places} places for one. Give each an <image>.")
+
+
+@dataclass
+class Pictures:
+    """The model's own image processor, under the recipe's limit."""
+
+    model: Path
+    max_pixels: int
+    fetch: bool = False
+    store: Path | None = None
+    """Where images that are no files become files. Without it they stay bytes."""
+    opened: list[str] = field(default_factory=list)
+    """The files asked for, found or not, on which a cache depends."""
+
+    @cached_property
+    def processor(self) -> Any:
+        from transformers import AutoImageProcessor
+
+        try:
+            processor = AutoImageProcessor.from_pretrained(self.model, local_files_only=True)
+        except (OSError, ValueError) as error:
+            raise UserError(f"The data has images, but {self.model} has no image processor: {error}") from None
+        least, most = processor.size["shortest_edge"], min(processor.size["longest_edge"], self.max_pixels)
+        processor.size = type(processor.size)(shortest_edge=min(least, most), longest_edge=most)
+        return processor
+
+    def read(self, given: Any, folder: Path) -> tuple[Picture, str]:
+        """A picture without a place yet, and a hash of its file. Relative paths start at `folder`."""
+        from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
+
+        size, side = self.processor.size, self.processor.patch_size * self.processor.merge_size
+        try:
+            source = self._locate(given, folder)
+            content = source if isinstance(source, bytes) else Path(source).read_bytes()
+            width, height = open_image(content).size
+            height, width = smart_resize(height, width, side, size["shortest_edge"], size["longest_edge"])
+        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+            cause = "it is no image" if isinstance(error, Image.UnidentifiedImageError) else str(error)[:200]
+            raise BadRow("bad image", f"cannot read the image {quote(str(given))}: {cause}. Mend it.") from None
+        digest = hashlib.sha256(content).hexdigest()
+        if isinstance(source, bytes) and self.store:
+            self.store.mkdir(parents=True, exist_ok=True)
+            (draft := self.store / uuid4().hex).write_bytes(content)
+            source = str(draft.replace(self.store / digest))
+        return Picture(source, 0, height // side, width // side), digest
+
+    def patches(self, pictures: Sequence[Picture]) -> tuple[Any, Any]:
+        """The tower's inputs: pixels [patches, values], and each image's grid of patches."""
+        batch = self.processor(images=[reopen(one) for one in pictures], return_tensors="pt")
+        merged = (batch["image_grid_thw"][:, 1:] // self.processor.merge_size).tolist()
+        if merged != [[one.rows, one.columns] for one in pictures]:
+            raise RunError("An image has another size than when it was tokenised. Run again, to tokenise it anew.")
+        return batch["pixel_values"], batch["image_grid_thw"]
+
+    def _locate(self, given: Any, folder: Path) -> str | bytes:
+        if isinstance(given, dict):
+            return self._locate(next(filter(None, map(given.get, ("bytes", "url", "path", *KINDS))), None), folder)
+        if isinstance(given, Image.Image):
+            given.save(buffer := io.BytesIO(), "PNG")
+            return buffer.getvalue()
+        if isinstance(given, bytes):
+            return given
+        if not isinstance(given, str | Path):
+            raise ValueError("it is no path, URL or bytes")
+        if (given := str(given)).startswith("data:"):
+            return base64.b64decode(given.partition(",")[2])
+        if given.lower().startswith(("http://", "https://")):
+            if not self.fetch:
+                raise ValueError("it is a URL, and data.fetch_images is not set")
+            with urlopen(given, timeout=60) as response:
+                if len(content := response.read(MAX_DOWNLOAD + 1)) > MAX_DOWNLOAD:
+                    raise ValueError("it has more than 64 MiB")
+            return content
+        path = unquote(urlsplit(given).path) if given.startswith("file://") else given
+        self.opened.append(str((folder / Path(path).expanduser()).absolute()))
+        return self.opened[-1]
+
+
+def expand(sample: Sample, pad: int, pictures: Sequence[Picture]) -> Sample:
+    """Give each placeholder all its image's tokens. A sample that ends early in its chat has only the first images."""
+    places = np.flatnonzero(sample.tokens == pad)[: len(pictures)]
+    repeats = np.ones(len(sample), int)
+    repeats[places] = [one.size for one in pictures[: len(places)]]
+    starts = (repeats.cumsum() - repeats)[places].tolist()
+    placed = [replace(one, start=start) for one, start in zip(pictures, starts, strict=False)]
+    return Sample(sample.tokens.repeat(repeats), sample.loss_mask.repeat(repeats), images=placed)
+
+
+def keep(sample: Sample, kept: np.ndarray) -> Sample:
+    """The tokens where `kept` is true. An image that would lose any, its two delimiters included, goes whole."""
+    kept, whole = kept.copy(), []
+    for one in sample.images:
+        if (span := kept[one.start - 1 : one.start + one.size + 1]).all():
+            whole.append(one)
+        else:
+            span[:] = False
+    if not kept.any():
+        raise BadRow("bad image", "an image alone passes data.max_length. Raise that, or lower data.max_pixels.")
+    mask = sample.loss_mask[kept]
+    mask[0] = False  # nothing is left to predict it from
+    return Sample(sample.tokens[kept], mask, images=[replace(one, start=int(kept[: one.start].sum())) for one in whole])
