@@ -1,9 +1,12 @@
 import json
+import os
 from dataclasses import replace
 from functools import cache
 from itertools import count
+from pathlib import Path
 
 import pytest
+from huggingface_hub import try_to_load_from_cache
 
 from mcore_rl.data.dataset import load_chats, load_prompts
 from mcore_rl.data.renderer import Renderer
@@ -27,12 +30,17 @@ def renderer(toy_folder):
 
 @pytest.fixture(scope="session")
 def renderer_for(toy_folder, renderer):
-    """The toy tokenizer with one of the tests' own templates, or a published one."""
+    """The toy tokenizer with one of the tests' own templates, or a published one; or one of REAL_TOKENIZERS."""
 
     @cache
     def load(name):
         if name == "toy":
             return renderer
+        if name == "smollm2":
+            return Renderer.load(_smollm2(), DataConfig())
+        if name == "qwen3_vocabulary":
+            template = shared("chat_templates/qwen3_5_think.jinja")
+            return Renderer.load(shared("tokenizers/qwen3"), DataConfig(chat_template=str(template)))
         if name in OWN_TEMPLATES:
             path = toy_folder.parent / f"{name}.jinja"
             path.write_text(OWN_TEMPLATES[name])
@@ -41,6 +49,15 @@ def renderer_for(toy_folder, renderer):
         return Renderer.load(toy_folder, DataConfig(chat_template=str(path)))
 
     return load
+
+
+def _smollm2():
+    """The default tests download nothing."""
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    found = os.environ.get("SMOLLM2") or try_to_load_from_cache(name, "tokenizer.json")
+    if not isinstance(found, str):
+        pytest.skip(f"needs `hf download {name}`, or its folder in SMOLLM2")
+    return Path(found.removesuffix("tokenizer.json"))
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import pytest
 
 SHARED = Path(__file__).parents[3] / "shared" / "data"
 PUBLISHED_TEMPLATES = ["qwen3_5_nothink", "qwen3_5_think", "qwen3_6", "qwen3", "qwen3_instruct_2507"]
+REAL_TOKENIZERS = ["smollm2", "qwen3_vocabulary"]
 OWN_TEMPLATES = {
     # Like SmolLM2's: a default system turn, no trimming, and no idea of reasoning or tools.
     "plain": (

@@ -22,6 +22,10 @@ def calling(function):
 
 BAD = [
     ('{"messages": [', "broken JSON"),
+    ("// exported", "a comment"),
+    ("```jsonl", "a Markdown code fence"),
+    ('{"question": "Q", "answer": "A", }', "a comma after the last item"),
+    ({"question": None, "answer": "A"}, "'question' is null"),
     ("[1, 2]", "not an object"),
     ('{"question": "Q", "answer": "A", "answer": "B"}', "repeated key"),
     ('{"question": "\\ud83d", "answer": "A"}', "half of a character"),

@@ -1,11 +1,13 @@
 import multiprocessing
 import os
 import pickle
+import re
 import signal
 import tracemalloc
 from pathlib import Path
 
 import pytest
+from tqdm import tqdm
 
 from mcore_rl.data import cache, chunks
 from mcore_rl.errors import UserError
@@ -133,6 +135,15 @@ def test_a_failed_build_publishes_nothing(chats, tmp_path, data):
 def test_a_cache_folder_that_cannot_be_made_is_refused(chats, path):
     with pytest.raises(UserError, match=r"Set data.cache_dir"):
         chats(path, cache_dir=str(path / "below a file"))
+
+
+def test_the_progress_bar_moves_through_the_file(chats, monkeypatch, capsys):
+    monkeypatch.setattr(cache, "tqdm", lambda **options: tqdm(**options | {"delay": 0, "mininterval": 0}))
+    chats([{"question": "Q", "answer": "A", "padding": "x" * 500}] * 1000)
+    shares = [int(share) for share in re.findall(r"Tokenising +(\d+)%", capsys.readouterr().err)]
+    assert shares == sorted(shares)
+    assert shares[-1] == 100
+    assert any(40 < share < 60 for share in shares)
 
 
 def test_a_pickle_holds_no_tokens(chats):

@@ -81,6 +81,13 @@ def test_rl_rows_and_rl_recipes_are_read_as_prompts(command):
     assert "ground truth '7'" in command([{"prompt": "Q", "reward_model": {"ground_truth": "7"}}], show=1)
     assert "as prompts" in command([{"prompt": "Q"}])
     assert "as prompts" in command([{"question": "Q", "answer": "7"}], "rollout.n=4")
+    assert "as prompts" in command([{"question": "Q", "answer": "7"}], "algorithm.loss=gspo")
     assert "supervised" in command([{"question": "Q", "answer": "7"}])
     with pytest.raises(UserError, match="no assistant turn"):
         command([chat(user("Q"))])
+
+
+def test_prompts_are_shown_with_the_tools_that_the_run_offers(command):
+    assert '"name": "calculator"' in command(
+        [{"prompt": "Q"}], "rollout.tools=calculator", "rollout.max_turns=2", show=1
+    )

@@ -103,6 +103,7 @@ def test_lists_keep_their_order_and_globs_are_sorted(chats, renderer, data, tmp_
         ("a.json", b'[\n{"question": "Q", "answer": "A"},\n\n{"question": "Q"}]', r"line 4 \(row 2\): no assistant"),
         ("a.json", b'[\n{"question": "Q", "answer": "A"}', "cut short"),
         ("a.json", b'[\n{"question": "Q", "answer": "A"},', "broken JSON"),
+        ("a.json", b'[\n{"question": "Q",\n"answer": "A",\n}]', "line 4: .*a comma after the last item"),
         ("a.json", b"[" * 100_000, "64 levels"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -144,3 +145,20 @@ def test_a_hub_data_set(chats, monkeypatch, name, asked):
     assert content(chats(name)) == content(chats(ROWS))
     with pytest.raises(UserError, match="does not load as a hub data set"):
         chats("a/other")
+
+
+def test_a_table_of_the_real_datasets_package(chats, monkeypatch, tmp_path):
+    datasets = pytest.importorskip("datasets")
+    folder = tmp_path / "set"
+    folder.mkdir()
+    pq.write_table(TABLE, folder / "train.parquet")
+    load = datasets.load_dataset
+
+    def from_folder(name, subset, split):
+        return load(str(folder), subset, split=split, cache_dir=str(tmp_path / "datasets"))
+
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets, "load_dataset", from_folder)
+    assert content(chats("owner/set")) == content(chats(ROWS))
+    with pytest.raises(UserError, match=r"does not load as a hub data set.*split"):
+        chats("owner/set:test")

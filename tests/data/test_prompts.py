@@ -1,10 +1,13 @@
+from dataclasses import replace
+
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from mcore_rl.data.dataset import load_prompts
 from mcore_rl.data.prompt import Prompt
 from mcore_rl.errors import UserError
-from tests.data.helpers import WEATHER, assistant, chat, system, template_tokens, user
+from tests.data.helpers import WEATHER, assistant, chat, system, template_tokens, user, write_jsonl
 
 VERL = [
     {
@@ -60,6 +63,19 @@ def test_tools_and_thinking_come_from_the_row_or_else_the_recipe(prompts, render
     assert first.tokens == template_tokens(renderer, tools=[WEATHER], enable_thinking=True, **options)
     assert second.tokens == template_tokens(renderer, enable_thinking=False, **options)
     assert (first.tools, first.enable_thinking, second.enable_thinking) == ([WEATHER], True, False)
+
+
+def test_the_runs_tools_replace_each_rows_own_and_count_towards_the_length(renderer, data, tmp_path):
+    path = str(write_jsonl(tmp_path / "train.jsonl", [{"prompt": "Q", "tools": [WEATHER]}, {"prompt": "Q"}]))
+    own = load_prompts(path, renderer, data)
+    for name in ("clock", "calendar"):  # one cache folder, so a stale entry would show
+        tools = [{"type": "function", "function": {"name": name}}]
+        offered = load_prompts(path, renderer, data, tools)
+        tokens = template_tokens(renderer, [user("Q")], tools=tools, add_generation_prompt=True)
+        assert [(prompt.tokens, prompt.tools) for prompt in offered] == [(tokens, tools)] * 2
+        assert offered.fingerprint != own.fingerprint
+    with pytest.raises(UserError, match=r"over-long.*1 other row"):
+        load_prompts(path, renderer, replace(data, max_length=len(tokens) - 1), tools)
 
 
 def test_prompts_are_filtered_by_token_count(prompts):

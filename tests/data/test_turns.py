@@ -1,6 +1,7 @@
 """Which tokens are supervised, against hand-written expectations and transformers' own rendering."""
 
 import json
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -13,6 +14,7 @@ from mcore_rl.errors import UserError
 from mcore_rl.recipe import DataConfig
 from tests.data.helpers import (
     PUBLISHED_TEMPLATES,
+    REAL_TOKENIZERS,
     WEATHER,
     assistant,
     call,
@@ -135,6 +137,16 @@ def test_what_a_template_leaves_out_is_told(chats, mode):
         chats([chat(user("Q"), assistant("", tool_calls=[call("weather")]))], "plain", reasoning=mode)
 
 
+def test_likely_slips_are_trained_and_told(chats):
+    def calling(name):
+        return chat(user("Q"), assistant("", tool_calls=[call(name)]), tools=[WEATHER])
+
+    dataset = chats([calling("weather"), calling("Weather"), chat(user(" "), assistant("A"))])
+    assert len(dataset) == 3
+    assert re.search(r"In 1 row, an answer calls a tool that is not among .*line 2", dataset.summary())
+    assert re.search(r"In 1 row, a user message is empty .*line 3", dataset.summary())
+
+
 PIECES = ["a", "user", " ", "\n", "é", "沉", "7", '"', "\\", "<|im_start|>assistant\n", "<|im_end|>", "<tool_call>"]
 noise = st.lists(st.sampled_from(PIECES), max_size=4).map("".join)
 
@@ -169,7 +181,7 @@ def learnt(row):
     return [i for i, turn in enumerate(row["messages"]) if turn["role"] == "assistant" and turn.get("weight", 1)]
 
 
-@pytest.mark.parametrize("template", ["toy", "plain", *PUBLISHED_TEMPLATES])
+@pytest.mark.parametrize("template", ["toy", "plain", *PUBLISHED_TEMPLATES, *REAL_TOKENIZERS])
 @settings(max_examples=30, deadline=None, derandomize=True, database=None)
 @given(row=random_chats())
 def test_split_samples_are_the_templates_own_tokens(renderer_for, template, row):
@@ -187,7 +199,7 @@ def test_split_samples_are_the_templates_own_tokens(renderer_for, template, row)
     assert [(s.tokens.tolist(), s.loss_mask.tolist()) for s in encode(row, renderer, "split")] == expected
 
 
-@pytest.mark.parametrize("template", ["toy", "plain", *PUBLISHED_TEMPLATES])
+@pytest.mark.parametrize("template", ["toy", "plain", *PUBLISHED_TEMPLATES, *REAL_TOKENIZERS])
 @settings(max_examples=30, deadline=None, derandomize=True, database=None)
 @given(row=random_chats())
 def test_a_template_sample_is_the_templates_own_tokens(renderer_for, template, row):
@@ -199,5 +211,6 @@ def test_a_template_sample_is_the_templates_own_tokens(renderer_for, template, r
         # Qwen3's generation prompt leaves it to the model to open the think block.
         assert text.startswith((f"A{turn}.", f"<think>\nR{turn}." if template == "qwen3" else f"R{turn}."))
         assert message["content"].strip() in text
-        assert text.endswith("</tool_call><|im_end|>" if "tool_calls" in message and template != "plain" else "|>")
+        calls = "tool_calls" in message and template not in ("plain", "smollm2")
+        assert text.endswith("</tool_call><|im_end|>" if calls else "<|im_end|>")
         assert "X" not in text
