@@ -2,9 +2,9 @@
 
     python benchmarks/tokenise.py MODEL_FOLDER [--template FILE] [--chats 50000 500000]
 
-Times are CPU seconds summed over all processes, so they are per core, and other load barely moves them. Ours covers
-everything: hashing, reading, checking, masks, and writing the cache. The plain loop parses each line and calls
-`apply_chat_template`, and keeps nothing.
+Times are CPU seconds summed over all processes, so they are per core. Ours covers everything: hashing, reading,
+checking, masks, and writing the cache. The plain loop parses each line and calls `apply_chat_template`. It keeps
+nothing, so its time a chat is taken from the first `--plain-chats` alone.
 """
 
 import argparse
@@ -15,9 +15,10 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
-from mcore_rl.data.dataset import load_chats
+from mcore_rl.data.dataset import ChatDataset, load_chats
 from mcore_rl.data.renderer import Renderer
 from mcore_rl.recipe import DataConfig
 
@@ -40,17 +41,17 @@ def write_chats(path: Path, count: int, words: int) -> None:
             print(json.dumps({"messages": messages}), file=file)
 
 
-def plain(path: Path, renderer: Renderer) -> int:
+def plain(path: Path, renderer: Renderer, count: int) -> int:
     with path.open() as file:
-        chats = (json.loads(line)["messages"] for line in file)
+        chats = (json.loads(line)["messages"] for line in islice(file, count))
         return sum(len(renderer.tokenizer.apply_chat_template(chat, return_dict=False)) for chat in chats)
 
 
-def ours(path: Path, renderer: Renderer, data: DataConfig) -> int:
-    return load_chats(str(path), renderer, data).cache.report.tokens
+def first_tokens(dataset: ChatDataset, count: int) -> int:
+    return sum(sum(dataset.lengths(row)) for row in range(count))
 
 
-def timed(work: Callable[[], int]) -> tuple[int, float]:
+def timed[T](work: Callable[[], T]) -> tuple[T, float]:
     def cpu_seconds() -> float:
         usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
         return sum(usage.ru_utime + usage.ru_stime for usage in usages)
@@ -64,6 +65,7 @@ def main() -> None:
     parser.add_argument("model", type=Path, help="a folder with a tokenizer")
     parser.add_argument("--template", help="a Jinja file to use in place of the model's")
     parser.add_argument("--chats", type=int, nargs="+", default=[50_000, 500_000])
+    parser.add_argument("--plain-chats", type=int, default=50_000, help="the most chats for the plain loop")
     parser.add_argument("--words", type=int, default=8, help="words in a message, on average")
     parser.add_argument("--reasoning", choices=("template", "split"), default="template")
     parser.add_argument("--workers", type=int, default=2)
@@ -71,18 +73,21 @@ def main() -> None:
 
     data = DataConfig(chat_template=args.template, reasoning=args.reasoning, workers=args.workers, max_length=2**20)
     renderer = Renderer.load(args.model, data)
-    print("| Chats | Tokens | Plain, CPU s | Ours, CPU s | Ratio | Peak memory, MiB |\n|---|---|---|---|---|---|")
+    print("| Chats | Tokens | Ours, CPU s | Ours, ms a chat | Plain, ms a chat | Ratio | Peak memory, MiB |")
+    print("|---|---|---|---|---|---|---|")
     for count in args.chats:
+        plain_count = min(count, args.plain_chats)
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "chats.jsonl")
             write_chats(path, count, args.words)
-            tokens, seconds = timed(partial(ours, path, renderer, replace(data, cache_dir=folder)))
-            plain_tokens, plain_seconds = timed(partial(plain, path, renderer))
-        if args.reasoning == "template" and tokens != plain_tokens:
-            raise SystemExit(f"We made {tokens} tokens, but apply_chat_template made {plain_tokens}.")
+            dataset, seconds = timed(partial(load_chats, str(path), renderer, replace(data, cache_dir=folder)))
+            plain_tokens, plain_seconds = timed(partial(plain, path, renderer, plain_count))
+            if args.reasoning == "template" and (tokens := first_tokens(dataset, plain_count)) != plain_tokens:
+                raise SystemExit(f"We made {tokens} tokens, but apply_chat_template made {plain_tokens}.")
         peak = max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-        cells = f"{count:,} | {tokens:,} | {plain_seconds:.1f} | {seconds:.1f} | {seconds / plain_seconds:.2f}"
-        print(f"| {cells} | {peak // 1024:,} |", flush=True)
+        our_ms, plain_ms = 1000 * seconds / count, 1000 * plain_seconds / plain_count
+        times = f"{seconds:.1f} | {our_ms:.2f} | {plain_ms:.2f} | {our_ms / plain_ms:.2f}"
+        print(f"| {count:,} | {dataset.cache.report.tokens:,} | {times} | {peak // 1024:,} |", flush=True)
 
 
 if __name__ == "__main__":
