@@ -116,7 +116,8 @@ class Optimizer:
 
     def _adopt(self, part: Any) -> None:
         """Use torch's fused AdamW whatever else is installed, so that the state has one form."""
-        groups = [{"params": g["params"], "weight_decay": g["weight_decay"]} for g in part.optimizer.param_groups]
+        decay = self.train.weight_decay  # Megatron leaves it to its scheduler to exempt vectors, by wd_mult
+        groups = [{"params": g["params"], "weight_decay": decay * g["wd_mult"]} for g in part.optimizer.param_groups]
         betas = (self.train.betas[0], self.train.betas[1])
         on_host = self.train.optimizer_on_host
         adam = part.optimizer = (HostAdamW if on_host else torch.optim.AdamW)(
