@@ -49,7 +49,9 @@ class Source(ABC):
 
     def rows(self, name: str, start: int, stop: int) -> torch.Tensor:
         """Like `read`, but also of the tensors that `train_also` has added."""
-        return self.carried.read(name)[start:stop] if name.startswith(VISION) else self.read(name, start, stop)
+        if name.startswith(VISION):
+            return read_rows(self.carried, name, 0, self.naming.stored[name].shape, start, stop)
+        return self.read(name, start, stop)
 
     def verify(self, rank: int = 0, ranks: int = 1) -> None:  # noqa: B027
         """Check one rank's share of the files against their checksums, if the format has any."""

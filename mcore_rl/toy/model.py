@@ -11,6 +11,7 @@ from mcore_rl.bridges.locate import write_json
 from mcore_rl.toy.tokenizer import TOKEN_IDS, VOCAB_SIZE, write_tokenizer
 
 VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "num_position_embeddings": 16}
+MARKERS = ("image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id")
 PROCESSOR = {
     "image_processor_type": "Qwen2VLImageProcessor",
     "processor_class": "Qwen3VLProcessor",
@@ -88,6 +89,7 @@ def shrink(config: dict[str, Any], layers: int = 8, experts: int = 16, vocab_siz
         text["layer_types"] = text["layer_types"][:layers]
     if "vision_config" in config:
         config["vision_config"] |= VISION | {"out_hidden_size": text["hidden_size"]}
+        config |= {name: min(config[name], vocab_size - 1 - at) for at, name in enumerate(MARKERS) if name in config}
     return config
 
 

@@ -38,7 +38,12 @@ CHAT_TEMPLATE = r"""
     {{- '<|im_start|>system\n' + system + '<|im_end|>\n' }}
 {%- endif %}
 {%- for message in messages %}
-    {%- set text = (message.content or '') | trim %}
+    {%- set text %}
+        {%- for part in [{'text': message.content}] if message.content is string else message.content or [] %}
+            {{- part.text if 'text' in part else '<|vision_start|><|image_pad|><|vision_end|>' }}
+        {%- endfor %}
+    {%- endset %}
+    {%- set text = text | trim %}
     {%- if message.role == 'user' %}
         {{- '<|im_start|>user\n' + text + '<|im_end|>\n' }}
     {%- elif message.role == 'assistant' %}

@@ -38,7 +38,8 @@ class Sight:
         recompute = self.trained and self._recipe.train.recompute != "none"
         tower = build_tower(self._source, getattr(torch, self._recipe.model.dtype), self._device, recompute)
         if not self.trained:
-            tower.load_state_dict({name: self._source.carried.read(VISION + name) for name in tower.state_dict()})
+            for name, weight in tower.named_parameters():
+                weight.data.copy_(self._source.rows(VISION + name, 0, len(weight)))
         return tower.requires_grad_(self.trained)
 
     def frozen_weights(self) -> Iterator[tuple[str, torch.Tensor]]:

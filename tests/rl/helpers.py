@@ -1,16 +1,21 @@
+import asyncio
 import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
+from types import SimpleNamespace
 from uuid import uuid4
 
 import psutil
 
 from mcore_rl.data.prompt import Prompt
+from mcore_rl.recipe import load_recipe
+from mcore_rl.rollout import cluster
+from mcore_rl.rollout.setup import check_run
 
 HERE = Path(__file__).parent
 
@@ -61,3 +66,21 @@ def lines(path):
 
 def prompt(**fields):
     return Prompt(**{"row": 0, "origin": "rows.jsonl, line 1", "tokens": [1], "messages": []} | fields)
+
+
+def running(settings):
+    """For a fixture: a run's trainer and engines, started but not stepped."""
+    setup = check_run(load_recipe(None, settings.split()), gpus=0)
+    setup.job.resume()
+    setup.job.folder.path.mkdir()
+    stack = AsyncExitStack()
+    with cluster.connected(None), asyncio.Runner() as runner:
+        trainers, engines, player = runner.run(stack.enter_async_context(setup.started()))
+        yield SimpleNamespace(run=runner.run, job=setup.job, trainers=trainers, engines=engines, player=player)
+        runner.run(stack.aclose())
+
+
+def in_trainer(rig, function):
+    import ray
+
+    return ray.get(rig.trainers._ranks[0].__ray_call__.remote(function))

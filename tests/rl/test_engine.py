@@ -3,9 +3,7 @@
 import asyncio
 import json
 import os
-from contextlib import AsyncExitStack
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -16,13 +14,10 @@ from mcore_rl.data.sample import Sample
 from mcore_rl.errors import RunError
 from mcore_rl.performance import Stopwatch
 from mcore_rl.policy_update import PolicyUpdate
-from mcore_rl.recipe import load_recipe
-from mcore_rl.rollout import cluster
-from mcore_rl.rollout.setup import check_run
 from mcore_rl.rollout.supply import Supply
 from mcore_rl.toy.model import toy_config, write_toy
 from mcore_rl.toy.tokenizer import TOKEN_IDS, VOCAB_SIZE
-from tests.rl.helpers import HERE
+from tests.rl.helpers import HERE, in_trainer, running
 
 CODE = HERE / "user_code.py"
 LONG = np.random.default_rng(0).integers(256, size=700).tolist()
@@ -39,20 +34,7 @@ def rig(tmp_path_factory):
     settings = f"""model.path={folder}/model model.dtype=float32 data.train={folder}/rows.jsonl data.shuffle=false
         data.cache_dir={folder}/cache output={folder}/run rollout.max_new_tokens=6 rollout.bucket_mib=0.03
         train.steps=9 train.batch_size=4 reward.function={CODE}:parity algorithm.router_replay=true"""
-    setup = check_run(load_recipe(None, settings.split()), gpus=0)
-    setup.job.resume()
-    setup.job.folder.path.mkdir()
-    stack = AsyncExitStack()
-    with cluster.connected(None), asyncio.Runner() as runner:
-        trainers, engines, player = runner.run(stack.enter_async_context(setup.started()))
-        yield SimpleNamespace(run=runner.run, job=setup.job, trainers=trainers, engines=engines, player=player)
-        runner.run(stack.aclose())
-
-
-def in_trainer(rig, function):
-    import ray
-
-    return ray.get(rig.trainers._ranks[0].__ray_call__.remote(function))
+    yield from running(settings)
 
 
 def generate(rig, prompt, **sampling):

@@ -20,7 +20,7 @@ def book(city: str, nights: int, price: float, late: bool = False, guests: list[
     return {"nights": nights}
 
 
-def xml(name, **arguments):
+def xml(name, /, **arguments):
     parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
     return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
 

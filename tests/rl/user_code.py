@@ -36,6 +36,10 @@ def parity(solution_str):
     return sum(solution_str.encode()) % 2
 
 
+def last_line(solution_str, ground_truth):
+    return solution_str.rpartition("\n")[2] == ground_truth
+
+
 def signed(batch, config):
     return batch.rewards.sum(1) * 2 - 1
 

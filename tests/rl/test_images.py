@@ -1,0 +1,75 @@
+"""Images through the real trainer and vLLM."""
+
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from mcore_rl.toy.model import toy_config, write_toy
+from tests.rl.helpers import HERE, Command, in_trainer, lines, running
+from tests.rl.test_runs import tensors
+
+EXAMPLES = HERE.parents[1] / "examples"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """After the example's SFT on two ranks, which is stopped and resumed."""
+    folder = tmp_path_factory.mktemp("pictures")
+    subprocess.run([sys.executable, EXAMPLES / "pictures.py", folder], check=True)
+    write_toy(folder / "toy", toy_config(), noisy=True)
+    settings = f"model.path={folder}/toy data.train={folder}/sft.jsonl output={folder}/sft model.dtype=float32"
+    for more in ("train.steps=3 parallel.dp=2", "train.steps=40"):
+        Command(
+            "sft", EXAMPLES / "image_sft.yaml", *f"{settings} train.lr=2e-3 data.cache_dir={folder} {more}".split()
+        ).finish()
+    return folder
+
+
+@pytest.fixture(scope="module")
+def rig(folder):
+    """The tower is frozen here, so it reaches vLLM beside the trained weights (fault 24)."""
+    settings = f"""model.path={folder}/sft/hf model.dtype=float32 data.train={folder}/rl.jsonl output={folder}/rl
+        data.cache_dir={folder} data.max_length=256 rollout.max_new_tokens=64 rollout.max_turns=2 reward.function=none
+        rollout.environment={EXAMPLES}/pictures.py:Cards"""
+    yield from running(settings)
+
+
+def play(rig):
+    return rig.run(rig.player.group(rig.job.train[0], 16, {"temperature": 1.0}, [0]))
+
+
+def gap(rig, samples):
+    ours = np.concatenate(rig.run(rig.trainers.call("logprobs", samples)))
+    return np.abs(ours - np.concatenate([one.target_data["rollout_logprobs"] for one in samples])).mean()
+
+
+@pytest.mark.full
+def test_sft_trains_and_exports_the_tower(folder):
+    losses = [line["train/loss"] for line in lines(folder / "sft" / "metrics.jsonl")]
+    assert losses[-1] < losses[0] / 2
+    before, after = tensors(folder / "toy"), tensors(folder / "sft" / "hf")
+    assert before.keys() == after.keys()
+    assert not any(before[name].float().equal(after[name].float()) for name in before if ".visual." in name)
+
+
+@pytest.mark.full
+def test_sampler_and_trainer_agree_across_turns_with_images(rig):
+    samples = [sample for episode in play(rig) for sample in episode.samples]
+    assert {len(sample.images) for sample in samples} == {1, 2}
+    assert gap(rig, samples) < 0.05 < gap(rig, [replace(sample, images=[]) for sample in samples]) * 5
+
+
+@pytest.mark.full
+def test_an_images_features_do_not_outlive_an_update(rig):
+    """Fault 26."""
+
+    def negate(rank):
+        rank.trainer.sight.tower.merger.linear_fc2.weight.data *= -20
+
+    stale = [episode.samples[0] for episode in play(rig)]
+    in_trainer(rig, negate)
+    rig.run(rig.engines.push(1))
+    assert gap(rig, [episode.samples[0] for episode in play(rig)]) < min(0.05, gap(rig, stale) / 3)
