@@ -39,7 +39,7 @@ CHAT_TEMPLATE = r"""
 {%- endif %}
 {%- for message in messages %}
     {%- set text %}
-        {%- for part in [{'text': message.content}] if message.content is string else message.content or [] %}
+        {%- for part in ([{'text': message.content}] if message.content is string else message.content or []) %}
             {{- part.text if 'text' in part else '<|vision_start|><|image_pad|><|vision_end|>' }}
         {%- endfor %}
     {%- endset %}
