@@ -14,7 +14,7 @@ from typing import Any
 from mcore_rl.bridges.atomic import remove
 from mcore_rl.bridges.locate import read_json
 from mcore_rl.bridges.training_format import read_manifest
-from mcore_rl.errors import UserError
+from mcore_rl.errors import RunError, UserError
 from mcore_rl.logs import log
 from mcore_rl.recipe import Recipe, dump_recipe
 
@@ -45,13 +45,14 @@ class RunFolder:
 
     def progress(self, identity: dict[str, Any]) -> dict[str, Any] | None:
         """What the newest checkpoint recorded, or None for a new run. `identity` is what a resumed run must keep."""
+        taken = [name for name in OURS if (self.path / name).exists()]  # first, as rank 0 may be in `begin` by now
         marker = read_json(self.path / MARKER) if (self.path / MARKER).exists() else None
         if marker and marker.get("version") != VERSION:
             raise UserError(f"{self.path} has run format {marker.get('version')}; this release reads {VERSION}.")
         if not (steps := self.saved_steps()):
             if marker and marker["checkpointed"]:
                 raise UserError(f"The checkpoints of the run in {self.path} are gone. Restore them, or change output.")
-            if not marker and (taken := [name for name in OURS if (self.path / name).exists()]):
+            if not marker and taken:
                 raise UserError(
                     f"{self.path} is not a run folder, and its {taken[0]} would be replaced. Change output."
                 )
@@ -100,7 +101,7 @@ class RunFolder:
     def record(self, step: int, metrics: dict[str, float]) -> None:
         """JSON has no NaN or infinity, so they are written as null."""
         line = {"step": step} | {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        with (self.path / "metrics.jsonl").open("a") as file:
+        with _writing(self.path / "metrics.jsonl") as path, path.open("a") as file:
             file.write(json.dumps(line) + "\n")
 
     def metrics(self) -> list[dict[str, Any]]:
@@ -124,6 +125,14 @@ def _steps(folder: Path) -> list[int]:
 
 
 def _replace(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.draft")
-    draft.write_text(text, encoding="utf-8")
-    draft.replace(path)
+    with _writing(path.with_name(f".{path.name}.draft")) as draft:
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(path)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[Path]:
+    try:
+        yield path
+    except OSError as error:
+        raise RunError(f"Could not write {path}: {error.strerror}. The checkpoints are intact.") from None

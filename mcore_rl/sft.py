@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 from mcore_rl.data.dataset import ChatDataset, load_chats
+from mcore_rl.errors import Stopped
 from mcore_rl.job import Job, prepare
 from mcore_rl.launch import gpu_count, run_ranks
 from mcore_rl.logs import log
@@ -22,6 +23,8 @@ def run_sft(recipe: Recipe) -> None:
     """Train as one of torchrun's ranks, or start the ranks that the layout needs."""
     launched = int(os.environ.get("WORLD_SIZE", 0))
     job = prepare(recipe, "sft", load_chats, launched or gpu_count() or None)
+    if launched:
+        world.layout_for_ranks(job.recipe.parallel, job.source.model, launched)
     main = int(os.environ.get("RANK", 0)) == 0
     with job.folder.locked() if main else nullcontext():
         job.resume()
@@ -29,10 +32,14 @@ def run_sft(recipe: Recipe) -> None:
             log.info(data.summary())
         if main:
             job.folder.begin(job.recipe, job.step)
-        if launched or (ranks := world_size(job.recipe.parallel)) == 1:
+        if not launched and (ranks := world_size(job.recipe.parallel)) > 1:
+            return run_ranks(ranks, train, job)
+        try:
             train(job)
-        else:
-            run_ranks(ranks, train, job)
+        except Stopped:
+            world.leave()
+            raise
+        world.leave()
 
 
 def train(job: Job[ChatDataset]) -> None:

@@ -1,6 +1,8 @@
 """The process groups, and this process's device."""
 
+import atexit
 import os
+import socket
 from datetime import timedelta
 from typing import Any
 
@@ -27,6 +29,8 @@ def join(rank: int = 0, ranks: int = 1, local_rank: int = 0, store: dist.Store |
         rank, ranks, local_rank = (int(os.environ.get(name, 0)) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
         if os.environ.get("LOCAL_WORLD_SIZE") == str(ranks):
             stay_on_loopback()
+            if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+                store = _loopback_store(rank, ranks, int(os.environ["MASTER_PORT"]))
     elif store is None:
         store = dist.HashStore()
         stay_on_loopback()
@@ -34,6 +38,20 @@ def join(rank: int = 0, ranks: int = 1, local_rank: int = 0, store: dist.Store |
         torch.cuda.set_device(local_rank % torch.cuda.device_count())
     backend = "nccl" if torch.cuda.is_available() else "gloo"
     dist.init_process_group(backend, rank=rank, world_size=ranks, store=store, timeout=TIMEOUT)
+    if ranks == 1:  # with peers, a rank that failed would wait there for collectives that never end
+        atexit.register(leave)
+
+
+def leave() -> None:
+    """End torch.distributed. Every rank must call it, with no collective under way."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _loopback_store(rank: int, ranks: int, port: int) -> dist.Store:
+    """Unless it is handed a socket, torch's store listens on every address, whatever host it is given."""
+    listener = socket.create_server(("127.0.0.1", port)).detach() if rank == 0 else None
+    return dist.TCPStore("127.0.0.1", port, ranks, is_master=rank == 0, timeout=TIMEOUT, master_listen_fd=listener)
 
 
 def current_device() -> torch.device:
