@@ -28,11 +28,17 @@ class Chunk:
     make: Callable[[], torch.Tensor]
 
 
-def write_chunks(folder: Path, chunks: list[Chunk], objects: dict[str, Any]) -> None:
+def write_chunks(folder: Path, chunks: list[Chunk], objects: dict[str, Any], aliases: dict[str, str]) -> None:
+    """`aliases` gives further keys to objects, which spares a file for each."""
     writer = dcp.FileSystemWriter(folder, single_file_per_rank=False, per_thread_copy_ahead=0)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
         dcp.save(objects, storage_writer=writer, planner=_LazyPlanner(chunks), no_dist=True)
+    metadata = dcp.FileSystemReader(folder).read_metadata()
+    for alias, key in aliases.items():
+        metadata.state_dict_metadata[alias] = metadata.state_dict_metadata[key]
+        metadata.storage_data[MetadataIndex(alias)] = metadata.storage_data[MetadataIndex(key)]
+    (folder / ".metadata").write_bytes(pickle.dumps(metadata))
 
 
 class _LazyPlanner(dcp.DefaultSavePlanner):

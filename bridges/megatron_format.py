@@ -49,7 +49,8 @@ def write_megatron(source: Source, folder: Path) -> None:
         name: shape for rule in source.rules if rule.zero_centred_in_megatron for name, shape in rule.shapes.items()
     }
     with staged(folder) as staging:
-        write_chunks(staging, chunks, {"common_state/shard_0_1": [{}]})
+        first, *others = _extra_state_keys(source.rules)
+        write_chunks(staging, chunks, {"common_state/shard_0_1": [{}], first: [None]}, dict.fromkeys(others, first))
         write_json(staging / "metadata.json", {"sharded_backend": "torch_dist", "sharded_backend_version": 1})
         source.write_companion(staging)
         exact = TensorWriter(
@@ -58,6 +59,16 @@ def write_megatron(source: Source, folder: Path) -> None:
         for name, shape in shifted.items():
             exact.write(name, source.read(name, 0, shape[0]))
         exact.close()
+
+
+def _extra_state_keys(rules: list[Rule]) -> list[str]:
+    """Megatron's modules each load an object for FP8's state, even when they have none."""
+    keys = set()
+    for rule in rules:
+        module, count = next(stored_keys(replace(rule, section_names=())))[0].rpartition(".")[0], rule.experts or 1
+        for name in (module, module.replace("linear_qkv", "core_attention")):
+            keys |= {f"{name}._extra_state/shard_{index}_{count}" for index in range(count)}
+    return sorted(keys)
 
 
 def _make(source: Source, rule: Rule, start: int, stop: int) -> torch.Tensor:
