@@ -10,7 +10,7 @@ SAMPLES = random_samples(321, lengths=(150, 65, 64, 37, 3, 2, 1))
 
 
 @cache
-def expected_pass(folder, samples=len(SAMPLES)):
+def expected_pass(folder, samples=None):
     """The log-probabilities, the loss and every gradient, on the first `samples`."""
     model = load_reference(folder)
     logprobs = reference_backward(model, SAMPLES[:samples])

@@ -33,7 +33,7 @@ LONGER = [
     ("dense", "tp=4 sp=false train.recompute=full"),
     ("dense", "pp=4 vpp=2"),
     ("dense", "pp=2 cp=2 train.recompute=full"),
-    ("dense", "cp=2 dp=2"),
+    ("dense", "cp=2 dp=2 train.recompute=offload"),
     ("moe", "pp=2"),
     ("moe", "tp=4 etp=4"),
     ("moe", "etp=2 dp=2"),

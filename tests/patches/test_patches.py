@@ -1,0 +1,100 @@
+"""Each patch, with the defect shown first. They change a whole process, so each test has its own."""
+
+import inspect
+import logging
+import sys
+import textwrap
+from importlib import import_module
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from mcore_rl.launch import run_ranks
+from mcore_rl.patches import gate_slicing, megatron_cpu, transformers_kernels
+from tests.helpers import assert_close, on_ranks
+from tests.training.ranks import build, one_pass, results_of
+from tests.training.reference import SAMPLES, expected_pass
+
+cpu_only = pytest.mark.skipif(torch.cuda.is_available(), reason="the defect shows only without a GPU")
+
+
+def without_megatrons_gate_slice(recipe):
+    from megatron.core.transformer import attention
+
+    assert not gate_slicing.needed()
+    source = textwrap.dedent(inspect.getsource(attention.SelfAttention.get_query_key_value_tensors))
+    defined = {}
+    exec(source.replace("gate = gate[:, :, idx * size : (idx + 1) * size, :]", "pass"), vars(attention), defined)
+    unsliced = attention.SelfAttention.get_query_key_value_tensors = defined["get_query_key_value_tensors"]
+    assert gate_slicing.needed()
+
+    trainer = build(recipe)
+    results = results_of(trainer, SAMPLES)
+    attention.SelfAttention.get_query_key_value_tensors = unsliced
+    with pytest.raises(RuntimeError, match="must match the size"):
+        trainer.logprobs(SAMPLES[-2:])
+    return results
+
+
+def test_the_gate_is_sliced_where_megatron_does_not(toys):
+    assert_close(on_ranks(without_megatrons_gate_slice, toys("short"), "tp=4"), expected_pass(toys("short")))
+
+
+def without_variable_length_attention(recipe):
+    from mcore_rl.kernels import attention
+
+    sys.modules["torch.nn.attention.varlen"] = None  # as in a build of torch that lacks it
+    del attention.reference  # which stands in for it on a CPU
+    warnings, handler = [], logging.Handler(logging.WARNING)
+    handler.emit = lambda record: warnings.append(record.getMessage())
+    logging.getLogger("mcore_rl").addHandler(handler)
+    build(recipe)
+    return one_pass(recipe, SAMPLES), warnings
+
+
+def test_packs_fall_back_to_padded_batches_with_one_warning(toys):
+    results, (warning,) = on_ranks(without_variable_length_attention, toys("short"))
+    assert "Padding them instead" in warning
+    assert_close(results, expected_pass(toys("short")))
+
+
+def megatron_before_and_after():
+    from megatron.core import tensor_parallel
+
+    late = "megatron.core.models.vision.radio"
+    uneven = [torch.empty(1), torch.empty(2)]
+    own = torch.full((dist.get_rank() + 1,), dist.get_rank() + 1.0)
+    with pytest.raises((RuntimeError, AssertionError)):
+        torch.cuda.current_device()
+    with pytest.raises((RuntimeError, ValueError)):
+        dist.all_gather(uneven, own)
+
+    assert late not in sys.modules
+    assert megatron_cpu.apply() and not megatron_cpu.apply()
+    assert import_module(late).torch.zeros(1, device="cuda").is_cpu
+    gathered = tensor_parallel.gather_from_sequence_parallel_region(
+        own.requires_grad_(), group=dist.group.WORLD, output_split_sizes=[1, 2]
+    )
+    gathered.backward(torch.tensor([3.0, 4, 5]))
+    return gathered.tolist(), own.grad.tolist()
+
+
+@cpu_only
+def test_megatron_runs_on_a_cpu():
+    assert run_ranks(2, megatron_before_and_after) == ([1, 2, 2], [6])
+
+
+def transformers_before_and_after(folder):
+    from transformers import AutoModelForCausalLM
+
+    model, tokens = AutoModelForCausalLM.from_pretrained(folder), torch.tensor([[1, 2, 3]])
+    with pytest.raises(Exception, match=r"(?i)driver|cuda|triton|cpu"):
+        model(tokens)
+    assert transformers_kernels.apply() and not transformers_kernels.apply()
+    return bool(model(tokens).logits.isfinite().all())
+
+
+@cpu_only
+def test_transformers_runs_gdn_on_a_cpu(toys):
+    assert run_ranks(1, transformers_before_and_after, toys("text-only"))
