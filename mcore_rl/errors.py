@@ -3,6 +3,11 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+MEMORY_REMEDY = (
+    "Lower train.tokens_per_microbatch or data.max_length, set train.recompute=full or train.optimizer_on_host=true, "
+    "or raise parallel.tp, pp, cp or ep; in RL, also lower rollout.gpu_memory. `mcore-rl plan` lists what fits."
+)
+
 
 class UserError(Exception):
     """The input cannot be used. The message names the key, file or row, and the remedy. Exit status 2."""

@@ -142,7 +142,11 @@ def prepare[D: Dataset](recipe: Recipe, command: str, load: Callable[..., D], de
     if recipe.data.chat_template:
         source.chat_template = renderer.tokenizer.chat_template
     train = load(recipe.data.train, renderer, recipe.data)
-    val = load(recipe.data.val, renderer, recipe.data) if recipe.data.val else None
+    val = (
+        replace(load(recipe.data.val, renderer, recipe.data), most_rows=recipe.data.val_rows)
+        if recipe.data.val
+        else None
+    )
     if not any(name.startswith(VISION) for name in source.naming.stored):
         if any(data.has_images for data in (train, val) if data) or recipe.rollout.images:
             raise UserError(f"There are images, but the model in {source.folder} has no vision tower.")

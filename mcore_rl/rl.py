@@ -34,6 +34,7 @@ def run_rl(recipe: Recipe) -> None:
         for data in filter(None, (job.train, job.val)):
             log.info(data.summary())
         job.folder.begin(job.recipe, job.step)
+        job.renderer.tokenizer.backend_tokenizer.save(str(job.folder.path / "tokenizer.json"))  # for `report`
         if not recipe.ray.address:
             stack.enter_context(cluster.connected(None, gpus))
         asyncio.run(train(setup))

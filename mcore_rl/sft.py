@@ -11,6 +11,7 @@ from mcore_rl.job import Job, prepare
 from mcore_rl.launch import gpu_count, run_ranks
 from mcore_rl.logs import log
 from mcore_rl.performance import peak_flops
+from mcore_rl.planning.preflight import check_memory
 from mcore_rl.recipe import Recipe
 from mcore_rl.recipe.layout import world_size
 from mcore_rl.trainer import world
@@ -25,6 +26,7 @@ def run_sft(recipe: Recipe) -> None:
     job = prepare(recipe, "sft", load_chats, launched or gpu_count() or None)
     if launched:
         world.layout_for_ranks(job.recipe.parallel, job.source.model, launched)
+    check_memory(job, launched or gpu_count())
     main = int(os.environ.get("RANK", 0)) == 0
     with job.folder.locked() if main else nullcontext():
         job.resume()

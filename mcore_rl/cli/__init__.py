@@ -53,6 +53,12 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _size(text: str) -> float:
+    if not text.replace(".", "", 1).isdigit() or not float(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+    return float(text)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="mcore-rl", description="Post-train Qwen3.5 on Megatron-Core, vLLM and Ray.")
     parser.add_argument("--version", action="version", version=f"mcore-rl {__version__}")
@@ -68,8 +74,16 @@ def _parser() -> argparse.ArgumentParser:
         return child
 
     recipe = "a YAML file"
-    command("sft", "Fine-tune on chats, alone or under torchrun.", recipe=recipe)
-    command("rl", "Reinforce with GRPO, sampling from vLLM under Ray.", recipe=recipe)
+    for loop in (
+        command("sft", "Fine-tune on chats, alone or under torchrun.", recipe=recipe),
+        command("rl", "Reinforce with GRPO, sampling from vLLM under Ray.", recipe=recipe),
+    ):
+        loop.add_argument(
+            "--rehearse", action="store_true", help="try the recipe on CPU, with a toy in the model's place"
+        )
+    plan = command("plan", "Estimate a recipe's memory, and propose layouts. Needs only config.json.", recipe=recipe)
+    plan.add_argument("--gpus", type=_positive, required=True, metavar="N", help="on all nodes together")
+    plan.add_argument("--gpu-memory", type=_size, default=80.0, metavar="GIB", help="of each (default: 80)")
     command(
         "convert",
         "Convert Hugging Face to Megatron, or a Megatron or training checkpoint to Hugging Face.",
@@ -86,4 +100,8 @@ def _parser() -> argparse.ArgumentParser:
     data.add_argument("--dump", metavar="FILE", help="write every sample as a line of JSON")
     demo = command("demo", "Fine-tune and reinforce a toy model. Needs no GPU and no download.")
     demo.add_argument("--output", metavar="FOLDER", help="a new folder for the results (default: under runs/)")
+    command("doctor", "Show versions, GPUs, kernels and patches, and name the known traps that apply.")
+    report = command("report", "Write one HTML page about runs.")
+    report.add_argument("runs", nargs="+", metavar="RUN", help="a run's output folder")
+    report.add_argument("--output", metavar="FILE", help="default: report.html in the first run")
     return parser

@@ -1,6 +1,12 @@
 from mcore_rl.recipe import Recipe
-from mcore_rl.rl import run_rl
 
 
-def run(recipe: Recipe) -> None:
-    run_rl(recipe)
+def run(recipe: Recipe, rehearse: bool = False) -> None:
+    if rehearse:
+        from mcore_rl.planning import rehearsal
+
+        rehearsal.rehearse("rl", recipe)
+    else:
+        from mcore_rl.rl import run_rl
+
+        run_rl(recipe)

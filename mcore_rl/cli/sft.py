@@ -1,6 +1,12 @@
 from mcore_rl.recipe import Recipe
-from mcore_rl.sft import run_sft
 
 
-def run(recipe: Recipe) -> None:
-    run_sft(recipe)
+def run(recipe: Recipe, rehearse: bool = False) -> None:
+    if rehearse:
+        from mcore_rl.planning import rehearsal
+
+        rehearsal.rehearse("sft", recipe)
+    else:
+        from mcore_rl.sft import run_sft
+
+        run_sft(recipe)

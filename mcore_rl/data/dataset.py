@@ -24,9 +24,10 @@ class Dataset:
     name: str
     cache: Cache
     data: DataConfig
+    most_rows: int | None = None
 
     def __len__(self) -> int:
-        return self.cache.report.usable
+        return min(self.cache.report.usable, self.most_rows or self.cache.report.usable)
 
     @property
     def fingerprint(self) -> str:
@@ -43,6 +44,10 @@ class Dataset:
         for sample, images in zip(samples, self._record(index).get("images", ()), strict=False):
             sample.images = [Picture(*fields) for fields in images]
         return samples
+
+    @property
+    def longest(self) -> int:
+        return int(np.diff(self.cache.arrays["sample_ends"], prepend=0).max())
 
     @property
     def has_images(self) -> bool:
@@ -96,10 +101,6 @@ class PromptDataset(Dataset):
         record["images"] = [Picture(*fields) for fields in record.get("images", [[]])[0]]
         tokens = arrays["tokens"][self.cache.span("sample_ends", index)].tolist()
         return Prompt(row=int(arrays["numbers"][index]), tokens=tokens, **record)
-
-    @property
-    def longest(self) -> int:
-        return int(np.diff(self.cache.arrays["sample_ends"], prepend=0).max())
 
     def __iter__(self) -> Iterator[Prompt]:
         return (self[index] for index in range(len(self)))

@@ -1,5 +1,7 @@
 """Norms, linear layers that begin with one, and the dense MLP."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,6 +26,20 @@ def parameter(
     return weight
 
 
+def make_again_for_backward(tensor: torch.Tensor, make: Callable[[], torch.Tensor], result: torch.Tensor) -> None:
+    """Free `tensor`, which was saved on the way to `result`, until the gradient of that arrives."""
+
+    @torch.no_grad()
+    def refill(_: torch.Tensor) -> None:
+        empty, fill = pending.pop()
+        empty.data = fill()
+
+    if result.requires_grad:
+        pending = [(tensor, make)]  # the hook outlives its call, and must then keep nothing alive
+        tensor.data = tensor.new_empty(0)
+        result.register_hook(refill)
+
+
 class Norm(torch.nn.Module):
     returns_residual = False
 
@@ -39,12 +55,18 @@ class Norm(torch.nn.Module):
 class NormLinear(ColumnParallelLinear):
     def __init__(self, input_size: int, output_size: int, *, config: TransformerConfig, **options: Any) -> None:
         super().__init__(input_size, output_size, config=config, **options)
+        self.disable_grad_reduce = self.tp_group.size() == 1  # or Megatron would save a view of the input
         self.layer_norm_weight = parameter(config, input_size, sequence_parallel=config.sequence_parallel)
 
     def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, None]:
         config = self.config
-        normed = rms_norm(x, self.layer_norm_weight, config.layernorm_epsilon, config.layernorm_zero_centered_gamma)
-        return super().forward(normed)
+        norm = partial(
+            rms_norm, x, self.layer_norm_weight, config.layernorm_epsilon, config.layernorm_zero_centered_gamma
+        )
+        normed = norm()
+        projected, _ = super().forward(normed)
+        make_again_for_backward(normed, norm, projected)
+        return projected, None
 
 
 class Mlp(MLP):

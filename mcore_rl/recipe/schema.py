@@ -25,6 +25,7 @@ class ModelConfig:
 class DataConfig:
     train: Any = key(None, "A file, a glob, a hub data set, or a list of these.")
     val: Any = key(None, "Held-out data, given like `train`.")
+    val_rows: int | None = key(None, "Validate on only the first so many rows.", min=1)
     max_length: int = key(8192, "The most tokens in a sample; in RL, in a prompt.", min=2)
     shuffle: bool = key(True, "Visit the rows in a new seeded order each epoch.")
     overlong: str = key(

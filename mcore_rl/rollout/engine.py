@@ -47,7 +47,8 @@ class Engine:
         self._has_weights = asyncio.Event()
         self._folder = tempfile.TemporaryDirectory(prefix="mcore-rl-")
         os.environ |= ENVIRONMENT | os.environ | {OWNER: str(os.getpid()), MEETING: f"{self._folder.name}/store"}
-        os.environ.pop("PYTORCH_CUDA_ALLOC_CONF", None)  # expandable segments break sleep mode
+        for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):  # expandable segments break sleep mode
+            os.environ.pop(name, None)
         if not on_gpu:
             from mcore_rl.patches import vllm_cpu
 

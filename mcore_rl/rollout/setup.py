@@ -15,6 +15,7 @@ from mcore_rl.errors import UserError
 from mcore_rl.job import Job, prepare
 from mcore_rl.launch import gpu_count
 from mcore_rl.logs import log
+from mcore_rl.planning.preflight import check_memory
 from mcore_rl.recipe import Recipe
 from mcore_rl.recipe.layout import world_size
 from mcore_rl.rewards.scorer import Scorer
@@ -89,6 +90,8 @@ def check_run(recipe: Recipe, gpus: int) -> Setup:
     scorer.check(chain(*datasets))
     context = max(data.longest for data in datasets) + rollout.max_new_tokens
     check_engine(job.recipe, job.source, context)
+    if gpus:
+        check_memory(job, gpus, rollout.max_new_tokens)
     if rollout.environment:  # it may begin with a longer chat than the row's
         config = job.source.config.get("text_config", job.source.config)
         context = min(recipe.data.max_length + rollout.max_new_tokens, config.get("max_position_embeddings", context))

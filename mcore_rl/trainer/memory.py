@@ -6,11 +6,20 @@ from contextlib import AbstractContextManager, contextmanager
 import torch
 
 from mcore_rl.bridges.source import Source
+from mcore_rl.errors import MEMORY_REMEDY, RunError
 from mcore_rl.trainer.weights import Shard
 
 
 def _on_host(like: torch.Tensor) -> torch.Tensor:
     return torch.empty(like.shape, dtype=like.dtype, pin_memory=like.is_cuda)
+
+
+@contextmanager
+def explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise RunError(f"{'. '.join(str(error).split('. ')[:2])}. {MEMORY_REMEDY}") from None
 
 
 def inputs_on_host(hidden_size: int) -> AbstractContextManager:

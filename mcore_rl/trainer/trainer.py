@@ -27,7 +27,7 @@ from mcore_rl.patches import packed_batches
 from mcore_rl.recipe import Recipe
 from mcore_rl.trainer import world
 from mcore_rl.trainer.checkpoint import load_moments, load_weights, save_checkpoint
-from mcore_rl.trainer.memory import Offloader, Reference, inputs_on_host
+from mcore_rl.trainer.memory import Offloader, Reference, explaining_memory, inputs_on_host
 from mcore_rl.trainer.microbatch import Batcher, MicroBatch
 from mcore_rl.trainer.objective import Objective
 from mcore_rl.trainer.optimizer import Held, Optimizer
@@ -42,6 +42,7 @@ class Trainer:
     It reads `model`, `parallel`, `train` and `data.layout` of the recipe. A process has one Trainer at a time.
     """
 
+    @explaining_memory()
     def __init__(self, recipe: Recipe, source: Source | None = None, checkpoint: Path | None = None) -> None:
         """Start from `source`, by default the model at `model.path`, or resume it from `checkpoint`."""
         self.recipe, self.source = recipe, source or open_model(recipe.model.path)
@@ -106,6 +107,7 @@ class Trainer:
         with self._reference.swapped_in():
             return self.logprobs([replace(sample, routes=None) for sample in samples], temperature)
 
+    @explaining_memory()
     def step(self, lr: float | None = None) -> float:
         """Update the weights. Returns the gradient's norm before clipping; if not finite, the step is skipped."""
         self._await_weights()
@@ -156,6 +158,7 @@ class Trainer:
         self._offloader.offload()
         self.release_memory()
 
+    @explaining_memory()
     def onload(self) -> None:
         self._offloader.onload()
 
@@ -188,6 +191,7 @@ class Trainer:
                 if group.param_gather_handle is not None:
                     group.finish_param_sync(skip_next_bucket_dispatch=True)
 
+    @explaining_memory()
     def _run(self, samples: Sequence[Sample], objective: Objective, balance_weight: float = 0.0) -> Outcome:
         for sample in samples:
             if sample.tokens.min() < 0 or sample.tokens.max() >= self.model.vocab_size:

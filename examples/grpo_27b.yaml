@@ -1,0 +1,22 @@
+# GSM8K, on one node.
+# mcore-rl plan examples/grpo_27b.yaml --gpus 8
+model: {path: Qwen/Qwen3.5-27B}
+data:
+  train: data/gsm8k/train.jsonl  # from examples/prepare_gsm8k.py
+  val: data/gsm8k/test.jsonl
+  max_length: 1024
+  enable_thinking: false
+parallel: {tp: 4, pp: 2}
+train:
+  steps: 200
+  batch_size: 128
+  tokens_per_microbatch: 8192
+  recompute: full
+  optimizer_on_host: true
+  lr: 1.0e-6
+  save_every: 50
+  val_every: 20
+rollout: {n: 8, max_new_tokens: 1024, tp: 4, gpu_memory: 0.5}
+algorithm: {clip_high: 0.28, filter_groups: true}
+reward: {function: gsm8k}
+output: runs/grpo-27b

@@ -1,0 +1,16 @@
+from pathlib import Path
+
+from mcore_rl.errors import UserError
+from mcore_rl.report import page
+
+
+def run(runs: list[str], output: str | None) -> None:
+    text, path = (
+        page([Path(run).expanduser() for run in runs]),
+        Path(output or Path(runs[0]) / "report.html").expanduser(),
+    )
+    try:
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}. Give another file as --output.") from None
+    print(path)

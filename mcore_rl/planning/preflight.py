@@ -1,0 +1,34 @@
+"""The planner's check, before a run starts on this machine's GPUs."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from mcore_rl.errors import MEMORY_REMEDY, UserError
+from mcore_rl.job import Job
+from mcore_rl.logs import log
+from mcore_rl.planning.plan import Planner
+
+DOUBT = 1.15
+"""An estimate can be off by this much, so a recipe that misses by less only gets a warning."""
+
+
+def check_memory(job: Job[Any], gpus: int, new_tokens: int | None = None) -> None:
+    """`new_tokens` is given in RL."""
+    if not torch.cuda.is_available():
+        return
+    recipe, total = job.recipe, torch.cuda.get_device_properties(0).total_memory
+    rl, longest = new_tokens is not None, job.train.longest + (new_tokens or 0)
+    batch = longest * recipe.train.batch_size * (recipe.rollout.n if rl else 1)
+    train = replace(recipe.train, tokens_per_microbatch=min(recipe.train.tokens_per_microbatch, batch))
+
+    def problems(slack: float) -> str:
+        return " ".join(
+            Planner(job.source.model, gpus, total * slack, rl, longest).plan(replace(recipe, train=train)).problems
+        )
+
+    if problems(DOUBT):
+        raise UserError(f"The run would not fit. {problems(1)} {MEMORY_REMEDY}")
+    if problems(1):
+        log.warning(f"The run may not fit. {problems(1)}")
