@@ -68,7 +68,7 @@ def reference_backward(model: Any, samples: Sequence[Sample]) -> torch.Tensor:
 
 def plain_tensors(model: Any, gradients: bool = False, vision: bool = False) -> dict[str, torch.Tensor]:
     """The text model's weights, or their gradients, under the names that `Trainer.export_weights` uses."""
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for name, weight in model.named_parameters():
         if vision or ".visual." not in name:
             values = (

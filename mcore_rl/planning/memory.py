@@ -1,4 +1,4 @@
-"""The memory of the fullest GPU, and of its rank on the host, by part. docs/planning.md compares it with measurements."""
+"""The memory of the fullest rank, on its GPU and on the host. docs/planning.md sets it beside measurements."""
 
 import math
 import re
