@@ -38,7 +38,12 @@ def run_ranks[T](ranks: int, function: Callable[..., T], *args: Any) -> T:
         context.set_forkserver_preload(PRELOAD)
     running: dict[Any, tuple[int, BaseProcess]] = {}
     processes: list[BaseProcess] = []
-    previous = signal.signal(signal.SIGTERM, lambda *_: [process.terminate() for process in processes])
+
+    def pass_on(*_: Any) -> None:
+        for process in processes:
+            process.terminate()
+
+    previous = signal.signal(signal.SIGTERM, pass_on)
     with tempfile.TemporaryDirectory(prefix="mcore-rl-") as meeting:
         try:
             for rank in range(ranks):
@@ -49,7 +54,7 @@ def run_ranks[T](ranks: int, function: Callable[..., T], *args: Any) -> T:
                 writer.close()
                 processes.append(process)
                 running[reader] = (rank, process)
-            results = {}
+            results: dict[int, T] = {}
             while running:
                 reports = {running[reader][0]: _report(reader, *running.pop(reader)) for reader in wait(list(running))}
                 if failures := [report for report in reports.values() if isinstance(report, _Failure)]:

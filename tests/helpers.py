@@ -70,8 +70,8 @@ def arrays(tensors):
     return {name: tensor.detach().float().cpu().numpy().copy() for name, tensor in dict(tensors).items()}
 
 
-def stored_tensors(folder):
-    return {name: tensor for path in folder.glob("model*.safetensors") for name, tensor in load_file(path).items()}
+def stored_tensors(folder, files="model*.safetensors"):
+    return {name: tensor for path in folder.glob(files) for name, tensor in load_file(path).items()}
 
 
 def assert_close(actual, expected, tolerance=TOLERANCE):

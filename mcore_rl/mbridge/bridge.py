@@ -101,7 +101,9 @@ class HybridBridge(Bridge):
     def _build_config(self) -> Any:
         if self.mpu.cp_size > 1:
             raise UserError("Context parallelism is not available through mbridge. Use `mcore-rl sft` or Trainer.")
-        sizes = {name: getattr(self.mpu, f"{name}_size") or 1 for name in ("tp", "pp", "vpp", "ep", "etp")}
+        sizes: dict[str, Any] = {
+            name: getattr(self.mpu, f"{name}_size") or 1 for name in ("tp", "pp", "vpp", "ep", "etp")
+        }
         self.model = read_architecture(self.hf_config.to_dict())
         if not self.model.moe:
             sizes["etp"] = 1  # Megatron's default is the TP size, with or without experts

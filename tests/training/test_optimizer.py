@@ -41,7 +41,7 @@ def two_steps(recipe):
 
     def tied_copies():
         own = [s for s in trainer.weights.shards if s.rule.parameter.startswith("embedding.")]
-        return [copy for held in from_all_ranks([s.weight.detach().numpy().copy() for s in own]) for copy in held]
+        return [copy for held in from_all_ranks([s.weight.detach().cpu().numpy().copy() for s in own]) for copy in held]
 
     copies = [tied_copies()]
     for batch in BATCHES:

@@ -9,7 +9,8 @@ from mcore_rl.bridges.training_format import read_manifest
 from mcore_rl.cli import main
 from mcore_rl.run_folder import RunFolder
 from mcore_rl.toy.model import write_toy
-from tests.helpers import CONFIGS, assert_identical, stored_tensors
+from tests.helpers import CONFIGS, assert_identical, on_ranks, stored_tensors
+from tests.training.ranks import build
 from tests.training.runs import assert_same_run, stopped_after
 
 
@@ -44,6 +45,36 @@ def test_convert_turns_a_checkpoint_into_the_export(unbroken, tmp_path):
     assert_identical(stored_tensors(tmp_path / "hf"), stored_tensors(exported))
     for path in exported.iterdir():
         assert (tmp_path / "hf" / path.name).read_bytes() == path.read_bytes()
+
+
+def test_a_checkpoint_serves_as_a_model(unbroken, run):
+    assert run.train(f"dp=2 model.path={unbroken.output}/checkpoints/step-5 train.lr=0 train.steps=1") == 0
+    assert_identical(stored_tensors(run.output / "hf"), stored_tensors(unbroken.output / "hf"))
+
+
+def load_in_small_buckets(recipe, checkpoint, copy):
+    from mcore_rl.bridges import tensor_files
+    from mcore_rl.trainer import weights
+
+    trainer, read, sizes = build(recipe), tensor_files.TensorReader.read, []
+    weights.BUCKET_BYTES = tensor_files.BUCKET_BYTES = 2048
+
+    def counted(*args):
+        sizes.append((values := read(*args)).nbytes)
+        return values
+
+    tensor_files.TensorReader.read = counted
+    trainer.load(checkpoint)
+    largest = max(sizes)
+    trainer.save(copy)
+    return largest
+
+
+def test_the_state_passes_through_another_layout_a_bucket_at_a_time_and_bit_for_bit(toys, unbroken, tmp_path):
+    folders = (unbroken.output / "checkpoints/step-2", tmp_path / "copy")
+    assert on_ranks(load_in_small_buckets, toys("short-moe"), "tp=2 etp=2 dp=2", *folders) == 2048
+    for state in ("master", "exp_avg", "exp_avg_sq"):
+        assert_identical(*(stored_tensors(folder / state, "rank-*") for folder in folders))
 
 
 def flip_a_bit(path):
