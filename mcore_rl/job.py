@@ -22,6 +22,7 @@ from mcore_rl.recipe.layout import resolve_layout
 from mcore_rl.run_folder import RunFolder
 from mcore_rl.trackers import check_trackers, tracking
 from mcore_rl.trainer.schedule import learning_rate
+from mcore_rl.trainer.world import wait_for_all
 
 
 class Saves(Protocol):
@@ -104,6 +105,7 @@ class Job[D: Dataset]:
             self._bar.set_postfix({name: f"{metrics[name]:.4g}" for name in shown}, refresh=False)
             self._bar.update()
         if self.skipped_in_a_row >= train.max_skipped_steps:
+            wait_for_all()  # the first rank to raise ends the others, and the main one may still be writing
             raise RunError(
                 f"The gradient was not finite {self.skipped_in_a_row} times in a row (train.max_skipped_steps), up to "
                 f"step {self.step}. Check the weights for NaN, or lower train.lr and resume."
@@ -116,6 +118,7 @@ class Job[D: Dataset]:
             if self.main:
                 self.folder.saved(train.keep_checkpoints)
         if stop and self.step < self.total_steps:
+            wait_for_all()
             raise Stopped(f"Stopped after step {self.step}, which is saved. Run the same command to resume.")
 
     def finish(self, trainer: Saves) -> None:

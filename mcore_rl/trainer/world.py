@@ -88,6 +88,11 @@ def start_megatron(parallel: ParallelConfig, seed: int) -> None:
     tensor_parallel.model_parallel_cuda_manual_seed(seed)
 
 
+def wait_for_all() -> None:
+    if dist.is_initialized():
+        from_all_ranks(None)
+
+
 def from_all_ranks[T](value: T) -> list[T]:
     if dist.get_world_size() == 1:
         return [value]
