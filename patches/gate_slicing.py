@@ -29,7 +29,7 @@ def needed() -> bool:
         q_layernorm=None,
         k_layernorm=None,
     )
-    collectives = {
+    collectives: dict[str, Any] = {
         "all_gather_last_dim_from_tensor_parallel_region": lambda projected, **_: projected,
         "get_pg_rank": lambda _: 1,
         "SplitAlongDim": None,
