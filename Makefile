@@ -2,8 +2,9 @@
 PYTHON ?= $(firstword $(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.12*/bin/python) 3.12)
 UV := .tools/bin/uv
 BIN := .venv/bin
+NVIDIA := $(CURDIR)/.venv/lib/python3.12/site-packages/nvidia
 
-.PHONY: install demo lint test test-full lock
+.PHONY: install demo lint test test-full lock te
 
 install: .venv/installed
 
@@ -23,6 +24,12 @@ test-full: lint
 
 lock: $(UV)
 	$(UV) pip compile --quiet pyproject.toml --extra dev --python $(PYTHON) --no-header --no-annotate -o requirements.lock
+
+te: install
+	$(UV) pip install --python $(BIN)/python pybind11 wheel onnx onnxscript importlib-metadata nvdlfw-inspect
+	CPATH=$(NVIDIA)/cudnn/include:$(NVIDIA)/nccl/include:$(NVIDIA)/cu13/include CUDA_HOME=$(NVIDIA)/cu13 \
+	NVTE_PYTORCH_FORCE_BUILD=TRUE $(UV) pip install --python $(BIN)/python --no-deps --no-build-isolation \
+		transformer-engine==2.12.0 transformer-engine-cu13==2.12.0 transformer-engine-torch==2.12.0
 
 $(UV):
 	python3 -m venv .tools

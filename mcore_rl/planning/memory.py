@@ -82,10 +82,10 @@ def _activations(recipe: Recipe, model: Architecture, layers: list[int], tokens:
         routed = moe.top_k * (model.hidden_size * parallel.etp + 3 * model.mlp_width) + 2 * moe.experts
         mlp = (routed + 3 * moe.shared_width + model.hidden_size) / parallel.tp
 
-    mixing = [stream + mixers["gdn" if model.mixers[layer] == "gdn" else "attention"] for layer in layers]
-    inputs, largest = 2 * len(layers) * stream, max(*mixing, stream + mlp)
+    mixing = [mixers["gdn" if model.mixers[layer] == "gdn" else "attention"] for layer in layers]
+    inputs, largest = 2 * len(layers) * stream, stream + max(*mixing, mlp)
     if recompute == "none":
-        kept, working = inputs + sum(mixing) + len(layers) * (stream + mlp), largest
+        kept, working = inputs + sum(mixing) + len(layers) * (mlp + stream * bool(moe)), largest
     elif recompute == "selective":
         kept, working = inputs + sum(mixing), 2 * largest
     else:

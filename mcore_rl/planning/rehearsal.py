@@ -40,7 +40,7 @@ def rehearse(command: str, recipe: Recipe) -> None:
         write_random_model(folder / "toy", shrink(config, LAYERS, vocab_size=model.vocab_size))
         (folder / "recipe.yaml").write_text(dump_recipe(reduced(recipe, folder)))
         for steps in (1, 2):
-            arguments = [sys.executable, "-m", "mcore_rl", command, folder / "recipe.yaml", f"train.steps={steps}"]
+            arguments = [sys.executable, "-m", "mcore_rl", command, f"{folder}/recipe.yaml", f"train.steps={steps}"]
             if status := subprocess.call(arguments, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}):
                 raise (UserError if status == 2 else RunError)(f"The rehearsal failed, in step {steps}.")
     log.info("The rehearsal passed: two steps, a save, a resume and an export. Its files are removed.")

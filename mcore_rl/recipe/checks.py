@@ -30,7 +30,7 @@ def check_values(recipe: Recipe) -> None:
     if recipe.model.fp8 and (recipe.model.backend, recipe.model.dtype) != ("te", "bfloat16"):
         raise UserError("model.fp8 needs model.backend=te and model.dtype=bfloat16.")
     if recipe.model.backend == "te" and not find_spec("transformer_engine"):
-        raise UserError("model.backend=te needs Transformer Engine. docs/performance.md says how to install it.")
+        raise UserError("model.backend=te needs Transformer Engine. `make te` builds it.")
     if recipe.train.min_lr > recipe.train.lr:
         raise UserError(f"train.min_lr ({recipe.train.min_lr}) is above train.lr ({recipe.train.lr}). Lower it.")
     for name, value in (("data.train", recipe.data.train), ("data.val", recipe.data.val)):

@@ -92,9 +92,9 @@ class Engine:
         (response,) = output.outputs
         if response.finish_reason not in ("stop", "length"):
             raise EngineDied(f"it ended a request with {response.finish_reason!r}")
-        logprobs = np.float32(response.logprobs.logprobs)[response.logprobs.start_indices]
+        logprobs = np.array(response.logprobs.logprobs, np.float32)[response.logprobs.start_indices]
         truncated = response.finish_reason == "length"
-        tokens = np.int64(response.token_ids)
+        tokens = np.array(response.token_ids, np.int64)
         return Completion(tokens, logprobs, truncated, output.num_cached_tokens or 0, response.routed_experts)
 
     async def check(self) -> None:

@@ -15,7 +15,14 @@ from mcore_rl.recipe import Recipe
 
 MULTIMODAL = {"qwen3_5": "Qwen3_5ForConditionalGeneration", "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration"}
 """vLLM has these models only with a vision tower, which it can be told to leave out."""
-FIXED = ("model", "load_format", "logprobs_mode", "generation_config", "tensor_parallel_size", "pipeline_parallel_size")
+FIXED: tuple[str, ...] = (
+    "model",
+    "load_format",
+    "logprobs_mode",
+    "generation_config",
+    "tensor_parallel_size",
+    "pipeline_parallel_size",
+)
 FIXED += ("data_parallel_size", "quantization", "worker_cls", "weight_transfer_config", "speculative_config")
 CPU_CACHE_BYTES = 2**28
 SMALLEST_BLOCK = 256

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-LEARNER = {"initializer_range": 0.08}
+LEARNER: dict[str, Any] = {"initializer_range": 0.08}
 """For `toy_config`. With the usual 0.02, so narrow a model takes several times as long."""
 DIGITS = 5
 WRONG_SHARE = 0.7

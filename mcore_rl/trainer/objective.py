@@ -26,7 +26,7 @@ class Objective:
         self.counts = np.array([sample.num_targets for sample in samples], dtype=np.int64)
         if weights is None:
             weights = [1 / max(1, self.counts.sum())] * len(samples)
-        self.weights = np.repeat(np.float32(weights), self.counts)
+        self.weights = np.repeat(np.array(weights, np.float32), self.counts)
         self.data = {"sample": np.repeat(np.arange(len(samples)), self.counts)}
         self.data["episode"] = np.repeat(episode_numbers(samples), self.counts)
         for name in {name for sample in samples for name in sample.target_data} if loss else ():

@@ -1,4 +1,6 @@
 """Convolution, SiLU and unit length in one pass. A program has a run of tokens of one head."""
+# mypy: disable-error-code="assignment, misc"
+# Triton unrolls loops over tuples that grow, which mypy cannot follow.
 
 from typing import Any
 

@@ -60,7 +60,9 @@ class CudaIpc(Channel):
 
     def accept(self, offers: dict[str, Any], rank: int) -> None:
         storage = torch.UntypedStorage._new_shared_cuda(self.device.index, *offers[self._gpu])
-        self._shared = torch.empty(0, dtype=torch.uint8, device=self.device).set_(storage, 0, (SLOTS, self.size))
+        self._shared = torch.empty(0, dtype=torch.uint8, device=self.device).set_(
+            storage, 0, (SLOTS, self.size), (self.size, 1)
+        )
 
     def buckets(self) -> torch.Tensor:
         return self._shared

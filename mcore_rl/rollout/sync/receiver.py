@@ -35,7 +35,7 @@ class Receiver(WeightTransferEngine):
 
     def init_transfer_engine(self, opening: Opening) -> None:
         self._opening = opening
-        self._channel = CHANNELS[opening.transport](device=self.device, **opening.options)
+        self._channel: Any = CHANNELS[opening.transport](device=self.device, **opening.options)
         self._channel.accept(opening.offers, opening.first_rank + get_tensor_model_parallel_rank())
 
     @torch.no_grad()
@@ -65,7 +65,7 @@ class Receiver(WeightTransferEngine):
             raise SyncError(f"{len(spoilt)} of vLLM's weights were not set, or set to NaN: {', '.join(spoilt[:5])}")
 
     def shutdown(self) -> None:
-        vars(self).pop("_channel", None)
+        self._channel = None
 
     @staticmethod
     def trainer_send_weights(*_: Any, **__: Any) -> None:

@@ -74,7 +74,7 @@ def _schema(function: Callable[..., Any]) -> dict[str, Any]:
         parameters = inspect.signature(function).parameters
         if untyped := [name for name, parameter in parameters.items() if parameter.annotation is parameter.empty]:
             raise TypeError(f"its argument {untyped[0]} has no type.") from None
-        derived = pydantic.TypeAdapter(function).json_schema()
+        derived = pydantic.TypeAdapter(function).json_schema()  # type: ignore[arg-type]
         derived.pop("additionalProperties", None)
         for described in derived["properties"].values():
             described.pop("title", None)
