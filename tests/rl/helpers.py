@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 from contextlib import AsyncExitStack, suppress
+from itertools import count, takewhile
 from pathlib import Path
 from types import SimpleNamespace
 from uuid import uuid4
@@ -41,12 +42,12 @@ class Command:
 
     def until(self, condition):
         try:
-            while not condition():
+            for tick in takewhile(lambda _: not condition(), count()):
                 assert self.process.poll() is None or condition(), self.output
-                for process in self.processes():
+                for process in self.processes() if tick % 50 == 49 else ():
                     with suppress(psutil.Error):
-                        self.listening |= {c.laddr.ip for c in process.net_connections() if c.status == "LISTEN"}
-                time.sleep(1)
+                        self.listening |= {c.laddr.ip for c in process.net_connections("tcp") if c.status == "LISTEN"}
+                time.sleep(0.2)
         except BaseException:
             self.process.kill()
             raise
