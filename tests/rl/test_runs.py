@@ -103,15 +103,15 @@ def test_an_async_run_resumes_on_another_layout_without_losing_a_prompt(demo, tm
 
 @pytest.mark.full
 def test_a_toy_learns_to_use_the_calculator(tmp_path):
-    """SFT shows it both guessing and calling the tool. Guesses are never right, so RL has to find the call."""
+    """SFT shows it both giving up and calling the tool, so RL has to find the call."""
     draw = random.Random(0)
 
     def chat(a, b):
         call = {"function": {"name": "calculator", "arguments": {"expression": f"{a}*{b}"}}}
         turns = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": str(a * b)}]
         turns = [*turns, {"role": "assistant", "content": str(a * b)}]
-        guess = [{"role": "assistant", "content": str(draw.randrange(100, 999))}]
-        return [{"role": "user", "content": f"{a}*{b}"}, *(guess if draw.random() < 0.6 else turns)]
+        give_up = [{"role": "assistant", "content": "?"}]
+        return [{"role": "user", "content": f"{a}*{b}"}, *(give_up if draw.random() < 0.6 else turns)]
 
     pairs = [(a, b) for a in range(10, 32) for b in range(10, 32)]
     draw.shuffle(pairs)
@@ -125,8 +125,8 @@ def test_a_toy_learns_to_use_the_calculator(tmp_path):
     template = CHAT_TEMPLATE.replace("{%- if tools %}", "{%- if false %}")
     (tmp_path / "toy" / "chat_template.jinja").write_text(template)
     both["sft"]["data"]["max_length"] = 256
-    both["sft"]["train"] |= {"steps": 400, "batch_size": 16, "lr": 2e-3}
-    both["rl"]["train"] |= {"steps": 10, "batch_size": 4}
+    both["sft"]["train"] |= {"steps": 450, "batch_size": 24, "lr": 2.5e-3}
+    both["rl"]["train"] |= {"steps": 12, "batch_size": 4}
     both["rl"]["rollout"] |= {"tools": "calculator", "max_turns": 2, "max_new_tokens": 128}
     both["rl"]["reward"]["function"] = f"{HERE}/user_code.py:last_line"
     for command, recipe in both.items():
