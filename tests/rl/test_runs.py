@@ -82,6 +82,7 @@ def test_transformers_and_vllm_load_the_trained_export(demo):
     assert logprobs == pytest.approx(expected[range(len(response)), response].tolist(), abs=0.1)
 
 
+@pytest.mark.full
 def test_an_async_run_resumes_on_another_layout_without_losing_a_prompt(demo, tmp_path):
     """First a TP 2 x PP 2 trainer feeds a separate engine of TP 1, then one rank feeds an engine of TP 2."""
     common = [demo[0] / "rl.yaml", f"output={tmp_path}", "train.steps=8", "rollout.max_staleness=2", "data.val=null"]
