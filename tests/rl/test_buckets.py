@@ -61,3 +61,8 @@ def test_swapped_rows_are_caught():
 
     with pytest.raises(SyncError, match="expert was corrupted"):
         transfer(TENSORS.items(), 1 << 16, swap)
+
+
+def test_what_a_bucket_held_before_does_not_reach_its_checksums():
+    manifests = [list(fill(TENSORS.items(), repeat(torch.full((768,), old, dtype=torch.uint8)))) for old in (0, 7)]
+    assert manifests[0] == manifests[1]

@@ -58,6 +58,8 @@ def fill(tensors: Iterable[tuple[str, torch.Tensor]], buckets: Iterator[torch.Te
                 bucket, used, pieces = next(buckets), 0, []
             size = min(len(data) - start, len(bucket) - used)
             bucket[used : used + size] = data[start : start + size]
+            if size % ROW:  # every rank's bucket has to match rank 0's checksums
+                bucket[used + size : used + padded(size)] = 0
             pieces.append(Piece(name, str(tensor.dtype).removeprefix("torch."), start, size))
             used, start = used + padded(size), start + size
     if pieces:
