@@ -11,14 +11,15 @@ import subprocess
 import sys
 import tempfile
 import time
-from itertools import cycle
+from itertools import batched, cycle
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import numpy as np
+import torch
 
-N, LONGEST, GPU_MEMORY = 8, 1024, 0.3
+N, LONGEST, GPU_MEMORY, CACHE_BYTES = 8, 1024, 0.3, 20 * 2**30
 
 
 def reward(solution_str: str) -> float:
@@ -42,11 +43,14 @@ def ours(options: argparse.Namespace, folder: Path, questions: list[str], length
     settings = [f"model.path={options.model}", f"data.train={folder}/prompts.jsonl", f"output={folder}/run"]
     settings += [f"train.steps={options.steps}", f"train.batch_size={len(questions)}", "train.lr=1e-6"]
     settings += [f"rollout.gpu_memory={GPU_MEMORY}", f"reward.function={__file__}:reward", "data.enable_thinking=false"]
+    settings += [f"rollout.engine_args.kv_cache_memory_bytes={CACHE_BYTES}"] * torch.cuda.is_available()
+    recipe = load_recipe(None, [*settings, *options.overrides])
     start_logging()
-    run_rl(load_recipe(None, settings + options.overrides))
-    steps = RunFolder(folder / "run").metrics()[1:]
+    run_rl(recipe)
+    steps = RunFolder(Path(recipe.output)).metrics()[1:]
     names = [name for name in steps[0] if name.startswith("timing_s/") and "episode" not in name]
-    figures = {name: fmean(step[name] for step in steps) for name in (*names, "rollout/logprob_diff_mean")}
+    names += ["rollout/logprob_diff_mean", "perf/prefix_saved"]
+    figures = {name: fmean(step[name] for step in steps) for name in names}
     return figures | {"seconds": figures.pop("timing_s/step")}
 
 
@@ -66,7 +70,8 @@ def trl(options: argparse.Namespace, folder: Path, questions: list[str], lengths
     start, generate, ends, sampling = vllm.LLM.__init__, vllm.LLM.generate, [], []
 
     def text_only(llm: Any, **arguments: Any) -> None:
-        start(llm, **arguments | {"language_model_only": True, "gdn_prefill_backend": "triton"})
+        arguments |= {"language_model_only": True, "gdn_prefill_backend": "triton"}
+        start(llm, **arguments | {"kv_cache_memory_bytes": CACHE_BYTES})
 
     def limited(llm: Any, prompts: Any, sampling_params: Any, **arguments: Any) -> Any:
         each = [sampling_params.clone() for _ in lengths]
@@ -119,12 +124,14 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--batch", type=int, default=64)
     parser.add_argument("--median", type=int, default=256, help="of the responses' lengths")
+    parser.add_argument("--joined", type=int, default=1, help="questions in each prompt, to make it long")
     options = parser.parse_args()
     if not options.only:
         for side in ("ours", "trl"):
             subprocess.run([sys.executable, "-m", "benchmarks.grpo", *sys.argv[1:], "--only", side], check=True)
         return
-    questions = [json.loads(line)["question"] for line in options.prompts.read_text().split("\n")[: options.batch]]
+    lines = options.prompts.read_text().split("\n")[: options.batch * options.joined]
+    questions = [" ".join(json.loads(line)["question"] for line in own) for own in batched(lines, options.joined)]
     lengths = (
         np.random.default_rng(0).lognormal(np.log(options.median), 0.8, N * options.batch).clip(2, LONGEST).astype(int)
     )

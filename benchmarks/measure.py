@@ -20,7 +20,7 @@ CONTENDERS = {
 
 
 def measure(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
-    from benchmarks.timing import GPU, held_gib, peak_gib, profile, seconds
+    from benchmarks.timing import GPU, compiled_kernels, held_gib, peak_gib, profile, seconds
     from benchmarks.workload import LENGTHS, config_of, fresh_lengths, samples_of
     from mcore_rl.bridges.families import read_architecture
 
@@ -48,8 +48,10 @@ def measure(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
         half = partial(contender.forward_backward, make(lengths, supervised=0.5))
         figures["half_supervised"] = sum(lengths) / median(seconds(half) for _ in range(options.repeats))
         draws = [fresh_lengths(seed) if GPU else lengths for seed in range(options.variations)]
+        before = compiled_kernels()
         times = [seconds(partial(contender.forward_backward, make(own))) for own in draws]
         figures |= {"fresh_lengths": sum(map(sum, draws)) / sum(times), "slowest_fresh_s": max(times)}
+        figures["compiled_after_warm_up"] = compiled_kernels() - before
     if options.profile:
         print("\n".join(profile(work)))
     return figures

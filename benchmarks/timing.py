@@ -1,5 +1,6 @@
 """Timing and profiling on whichever device there is."""
 
+import gc
 import time
 from collections.abc import Callable
 from typing import Any
@@ -28,6 +29,11 @@ def held_gib() -> float:
 
 def peak_gib() -> float:
     return torch.cuda.max_memory_allocated() / 2**30
+
+
+def compiled_kernels() -> int:
+    """How many kernels Triton and TileLang have compiled, or read from their caches, in this process."""
+    return sum(type(one).__name__ in ("CompiledKernel", "JITKernel") for one in gc.get_objects())
 
 
 def profile(work: Callable[[], Any], rows: int = 40) -> list[str]:

@@ -11,6 +11,7 @@ CASES = {
     "0.8B": ["ours 0.8B", "megatron 0.8B"],
     "9B": ["ours 9B-8-layers train.optimizer_on_host=true --no-step", "megatron 9B-8-layers --no-step"],
     "te": ["ours 2B model.backend=te", "ours 2B model.backend=te model.fp8=true"],
+    "lora": ["ours 9B lora.rank=16 train.recompute=full --length 32768"],
     "long": [
         "ours 2B train.recompute=full --length 131072 --repeats 1",
         "ours 2B train.recompute=offload --length 262144 --repeats 1",

@@ -1,7 +1,7 @@
 """Writing a Hugging Face folder, under the names and in the layout of the model's original."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -36,15 +36,15 @@ def write_hugging_face(
         source.copy_side_files(staging)
         _declare_dtype(source, staging, dtype or source.dtype(EMBEDDING))
         writer = TensorWriter.of_model(staging, stored)
-        for name, row, values in _own_parts(source) if parts is None else parts:
+        for name, row, values in own_parts(source) if parts is None else parts:
             for place in source.naming.places[name]:
                 writer.write(place.stored, values, place.start + row * math.prod(values.shape[1:]))
         source.copy_carried(writer)
         writer.close()
 
 
-def _own_parts(source: Source) -> Iterator[Part]:
-    for name, shape in source.naming.shapes.items():
+def own_parts(source: Source, but: Container[str] = ()) -> Iterator[Part]:
+    for name, shape in ((name, shape) for name, shape in source.naming.shapes.items() if name not in but):
         step = max(1, BUCKET_BYTES // (4 * math.prod(shape[1:])))
         for start in range(0, shape[0], step):
             yield name, start, source.read(name, start, min(start + step, shape[0]))

@@ -38,6 +38,10 @@ def config_folder(path: str | Path) -> Path:
     for candidate in (folder / COMPANION, folder):
         if (candidate / "config.json").is_file():
             return candidate
+    if (folder / "adapter_config.json").is_file():
+        raise BridgeError(f"{folder} is an adapter. Give it as lora.path, and its base model as model.path.")
+    if (folder / "checkpoint.json").is_file() and "lora" in read_json(folder / "checkpoint.json"):
+        raise BridgeError(f"{folder} holds only a LoRA run's adapters. Give the run's merged hf folder.")
     if (folder / "recipe.yaml").is_file():
         raise BridgeError(f"{folder} is a run folder. Give its hf folder, or one of those under checkpoints.")
     if (folder / "metadata.json").is_file():

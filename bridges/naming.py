@@ -47,11 +47,10 @@ def match_names(model: Architecture, stored: Mapping[str, Spec], origin: str) ->
     shapes = plain_shapes(family.rules(model))
     places, missing = {}, []
     for name, shape in shapes.items():
-        found = next((option for option in _options(name, shape, model) if option[0].stored in stored), None)
-        if found is None:
-            missing.append(multimodal_name(name) if multimodal_name(EMBEDDING) in stored else name)
+        if place := find_place(name, shape, model, stored, origin):
+            places[name] = [place]
         else:
-            places[name] = [_checked(*found, stored, origin)]
+            missing.append(multimodal_name(name) if multimodal_name(EMBEDDING) in stored else name)
     if model.tied_head and "lm_head.weight" in stored and EMBEDDING in places:
         places[EMBEDDING].append(_checked(Place("lm_head.weight", 0), shapes[EMBEDDING], stored, origin))
 
@@ -66,6 +65,11 @@ def match_names(model: Architecture, stored: Mapping[str, Spec], origin: str) ->
     if unknown := sorted(set(stored) - used - set(carried)):
         raise BridgeError(f"{origin} has {_some(unknown)}, for which the model in config.json has no place.")
     return Naming(dict(stored), shapes, places, carried)
+
+
+def find_place(name: str, shape: Shape, model: Architecture, stored: Mapping[str, Spec], origin: str) -> Place | None:
+    found = next((option for option in _options(name, shape, model) if option[0].stored in stored), None)
+    return _checked(*found, stored, origin) if found else None
 
 
 def _options(name: str, shape: Shape, model: Architecture) -> Iterator[tuple[Place, Shape]]:

@@ -97,7 +97,7 @@ class Rule:
     def shard_blocks(self, read: Reader, rank: int, ranks: int, limit: int) -> Iterator[torch.Tensor]:
         """The shard's rows in order, reading about `limit` elements at a time."""
         padding, *rest = self.shard_shape(ranks)
-        for rows in self._rows_of(rank, ranks):
+        for rows in self.rows_of(rank, ranks):
             step = max(1, limit // math.prod(rows.shape[1:]))
             for start in range(rows.start, rows.stop, step):
                 block = read(rows.name, start, min(start + step, rows.stop))
@@ -113,14 +113,14 @@ class Rule:
         found: dict[str, dict[int, torch.Tensor]] = {name: {} for name in self.shapes}
         for rank, shard in enumerate(shards):
             offset = 0
-            for rows in self._rows_of(rank, len(shards)):
+            for rows in self.rows_of(rank, len(shards)):
                 found[rows.name][rows.start] = shard[offset : offset + rows.size]
                 offset += rows.size
         for name, by_start in found.items():
             parts = [by_start[start] for start in sorted(by_start)]
             yield name, parts[0] if len(parts) == 1 else torch.cat(parts)
 
-    def _rows_of(self, rank: int, ranks: int) -> Iterator[Rows]:
+    def rows_of(self, rank: int, ranks: int) -> Iterator[Rows]:
         if self.split != "rows":
             rank, ranks = 0, 1
         for section in self.sections:

@@ -5,6 +5,7 @@ import json
 import math
 import shutil
 from abc import ABC, abstractmethod
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,15 @@ import torch
 
 from mcore_rl.bridges.errors import BridgeError
 from mcore_rl.bridges.families import family_of, read_architecture
-from mcore_rl.bridges.families.blocks import EMBEDDING
+from mcore_rl.bridges.families.blocks import EMBEDDING, mtp
 from mcore_rl.bridges.locate import COMPANION, SIDE_FILES, read_json, write_json
-from mcore_rl.bridges.naming import Place, match_names
-from mcore_rl.bridges.rules import Rule, tensor
-from mcore_rl.bridges.tensor_files import BUCKET_BYTES, DTYPES, INDEX, Spec, TensorReader, TensorWriter
+from mcore_rl.bridges.naming import Place, find_place, match_names
+from mcore_rl.bridges.rules import Rule, Shape, plain_shapes, replicated, tensor
+from mcore_rl.bridges.tensor_files import BUCKET_BYTES, DTYPES, Spec, TensorReader, TensorWriter
 
 LISTING, CARRIED = "tensors.json", "carried.safetensors"
-VISION = "model.visual."
+PARTS = VISION, MTP = "model.visual.", "mtp."
+"""What is carried, unless a run trains it."""
 
 
 class Source(ABC):
@@ -32,6 +34,7 @@ class Source(ABC):
         self.rules = family_of(self.model.model_type).rules(self.model)
         self.naming = match_names(self.model, stored, str(folder))
         self.carried = carried
+        self._parts: dict[str, dict[str, tuple[Place, Shape]]] = {}
         self.chat_template: str | None = None
         """If set, it replaces the model's own template in whatever is written."""
 
@@ -39,19 +42,39 @@ class Source(ABC):
     def read(self, name: str, start: int, stop: int) -> torch.Tensor:
         """Rows of a trained tensor, by its plain name."""
 
+    def has(self, part: str) -> bool:
+        """`part` is VISION or MTP, either of which a model may lack."""
+        return any(name.startswith(part) for name in self.naming.stored)
+
+    def tensors_of(self, part: str) -> dict[str, tuple[Place, Shape]]:
+        """By plain name."""
+        if part not in self._parts:
+            shapes, stored = plain_shapes(self._rules_of(part)), self.naming.stored
+            found = {name: find_place(name, shapes[name], self.model, stored, str(self.folder)) for name in shapes}
+            self._parts[part] = {name: (place, shapes[name]) for name, place in found.items() if place}
+        return self._parts[part]
+
     def train_also(self, prefix: str) -> None:
-        """Turn the carried tensors with this prefix into trained ones, each whole and under its own name."""
-        for name in [name for name in self.naming.carried if name.startswith(prefix)]:
-            shape = self.naming.shapes[name] = self.naming.stored[name].shape
-            self.naming.places[name] = [Place(name, 0)]
-            self.naming.carried.remove(name)
-            self.rules.append(Rule(name.removeprefix("model."), [[tensor(name, *shape)]]))
+        """Turn the carried tensors of VISION or MTP into trained ones."""
+        if self.tensors_of(prefix).keys() - self.naming.shapes.keys():
+            for name, (place, shape) in self.tensors_of(prefix).items():
+                self.naming.shapes[name], self.naming.places[name] = shape, [place]
+            taken = {place.stored for place, _ in self.tensors_of(prefix).values()}
+            self.naming.carried = [name for name in self.naming.carried if name not in taken]
+            self.rules += self._rules_of(prefix)
 
     def rows(self, name: str, start: int, stop: int) -> torch.Tensor:
-        """Like `read`, but also of the tensors that `train_also` has added."""
-        if name.startswith(VISION):
-            return read_rows(self.carried, name, 0, self.naming.stored[name].shape, start, stop)
+        """Like `read`, but also of VISION and MTP."""
+        for part in (part for part in PARTS if name.startswith(part)):
+            place, shape = self.tensors_of(part)[name]
+            return read_rows(self.carried, *place, shape, start, stop)
         return self.read(name, start, stop)
+
+    def _rules_of(self, part: str) -> list[Rule]:
+        if part == MTP:
+            return mtp(self.model)
+        stored = {name: spec.shape for name, spec in self.naming.stored.items() if name.startswith(part)}
+        return [replicated(name.removeprefix("model."), tensor(name, *shape)) for name, shape in stored.items()]
 
     def verify(self, rank: int = 0, ranks: int = 1) -> None:  # noqa: B027
         """Check one rank's share of the files against their checksums, if the format has any."""
@@ -64,26 +87,21 @@ class Source(ABC):
         """Tells models apart, wherever they lie, from the architecture and one row of each tensor outside experts."""
         digest = hashlib.sha256(repr(self.model).encode())
         for rule in self.rules:
-            for name in rule.shapes if not rule.experts else ():
-                digest.update(self.read(name, 0, 1).float().numpy().tobytes())
+            for name in (name for name in rule.shapes if not rule.experts and not name.startswith(PARTS)):
+                digest.update(self.read(name, 0, 1).float().cpu().numpy().tobytes())
         return digest.hexdigest()
 
     def copy_side_files(self, folder: Path) -> None:
         """Everything but the weights: config, tokenizer, templates, processors and licence."""
-        for pattern in SIDE_FILES:
-            for path in self.folder.glob(pattern):
-                if path.is_file() and path.name not in (INDEX, LISTING) and not path.name.endswith(".index.json"):
-                    shutil.copyfile(path, folder / path.name)
-        if (templates := self.folder / "additional_chat_templates").is_dir():
-            shutil.copytree(templates, folder / templates.name)
+        copy_side_files(self.folder, folder)
         if self.chat_template is not None:
             (folder / "chat_template.jinja").write_text(self.chat_template, encoding="utf-8")
             for name in ("tokenizer_config.json", "chat_template.json"):
                 if (folder / name).exists() and "chat_template" in (settings := read_json(folder / name)):
                     write_json(folder / name, settings | {"chat_template": self.chat_template})
 
-    def copy_carried(self, writer: TensorWriter) -> None:
-        for name in self.naming.carried:
+    def copy_carried(self, writer: TensorWriter, but: Container[str] = ()) -> None:
+        for name in (name for name in self.naming.carried if name not in but):
             size, step = math.prod(self.naming.stored[name].shape), BUCKET_BYTES // 4
             for start in range(0, size, step):
                 writer.write(name, self.carried.read(name, start, min(step, size - start)), start)
@@ -97,6 +115,14 @@ class Source(ABC):
         writer = TensorWriter({folder / CARRIED: {name: self.naming.stored[name] for name in self.naming.carried}})
         self.copy_carried(writer)
         writer.close()
+
+
+def copy_side_files(source: Path, folder: Path) -> None:
+    for path in (path for pattern in SIDE_FILES for path in source.glob(pattern)):
+        if path.is_file() and path.name != LISTING and not path.name.endswith(".index.json"):
+            shutil.copyfile(path, folder / path.name)
+    if (templates := source / "additional_chat_templates").is_dir():
+        shutil.copytree(templates, folder / templates.name)
 
 
 def read_companion(checkpoint: Path) -> tuple[Path, dict[str, Spec], TensorReader]:

@@ -1,17 +1,21 @@
 """The training checkpoint, which is free of any parallel layout. docs/checkpoints.md describes the format."""
 
 import zlib
+from collections.abc import Container
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
 from mcore_rl.bridges.errors import BridgeError
+from mcore_rl.bridges.families.blocks import VALUE_HEAD
 from mcore_rl.bridges.locate import read_json
-from mcore_rl.bridges.source import CARRIED, VISION, Source, read_companion, read_rows
-from mcore_rl.bridges.tensor_files import TensorReader
+from mcore_rl.bridges.source import PARTS, Source, read_companion, read_rows
+from mcore_rl.bridges.tensor_files import TensorReader, TensorWriter
 
 VERSION = 1
+EXTENDED = 2
+"""The version of a checkpoint that holds adapters, a trained multi-token head or a value head."""
 MANIFEST = "checkpoint.json"
 State = Literal["master", "exp_avg", "exp_avg_sq"]
 STATES: tuple[State, ...] = ("master", "exp_avg", "exp_avg_sq")
@@ -32,9 +36,10 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     manifest = read_json(folder / MANIFEST)
     if not manifest.keys() >= {"version", "files", "optimizer_steps", "progress"}:
         raise _damaged(folder, f"{MANIFEST} is incomplete")
-    if manifest["version"] != VERSION:
+    if manifest["version"] not in (VERSION, EXTENDED):
         raise BridgeError(
-            f"{folder} has checkpoint format {manifest['version']}; this release reads {VERSION}. Upgrade."
+            f"{folder} has checkpoint format {manifest['version']}; this release reads {VERSION} and {EXTENDED}. "
+            "Upgrade."
         )
     for name, expected in manifest["files"].items():
         if not (folder / name).is_file():
@@ -44,34 +49,58 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-class TrainingSource(Source):
-    """Reads as a model whose weights are the fp32 masters."""
+class Checkpoint:
+    """The state of the tensors that were trained."""
 
     def __init__(self, folder: Path) -> None:
-        self.checkpoint = folder
-        self.manifest = read_manifest(folder)
-        super().__init__(*read_companion(folder))
+        self.folder, self.manifest = folder, read_manifest(folder)
         self._readers = {
             state: TensorReader(folder / name for name in self.manifest["files"] if name.startswith(f"{state}/"))
             for state in STATES
         }
-        self.trained = {name: spec.shape for name, spec in self._readers["master"].specs.items()}
-        expected = dict(self.naming.shapes)
-        if any(name.startswith(VISION) for name in self.trained):  # to any other reader, a trained tower is carried
-            expected |= {name: spec.shape for name, spec in self.naming.stored.items() if name.startswith(VISION)}
-            masters = [folder / name for name in self.manifest["files"] if name.startswith("master/")]
-            self.carried = TensorReader([self.folder / CARRIED, *masters])
+        self.shapes = {name: spec.shape for name, spec in self._readers["master"].specs.items()}
         for state, reader in self._readers.items():
-            if {name: spec.shape for name, spec in reader.specs.items()} != expected:
+            if {name: spec.shape for name, spec in reader.specs.items()} != self.shapes:
                 raise _damaged(folder, f"the tensors in {state} are not the model's")
 
+    def has(self, prefix: str) -> bool:
+        return any(name.startswith(prefix) for name in self.shapes)
+
     def read(self, name: str, start: int, stop: int, state: State = "master") -> torch.Tensor:
-        return read_rows(self._readers[state], name, 0, self.trained[name], start, stop)
+        return read_rows(self._readers[state], name, 0, self.shapes[name], start, stop)
 
     def verify(self, rank: int = 0, ranks: int = 1) -> None:
         for name, expected in list(self.manifest["files"].items())[rank::ranks]:
-            if describe_file(self.checkpoint / name) != expected:
-                raise _damaged(self.checkpoint, f"the checksum of {name} has changed")
+            if describe_file(self.folder / name) != expected:
+                raise _damaged(self.folder, f"the checksum of {name} has changed")
+
+
+class TrainingSource(Source):
+    """Reads as a model whose weights are the fp32 masters. To it, a trained VISION or MTP is carried like any other."""
+
+    def __init__(self, folder: Path) -> None:
+        self._saved = saved = Checkpoint(folder)
+        self.checkpoint, self.manifest, self.trained = folder, saved.manifest, saved.shapes
+        super().__init__(*read_companion(folder))
+        self._trained_parts = {n: at for part in PARTS if saved.has(part) for n, at in self.tensors_of(part).items()}
+        expected = self.naming.shapes | {name: shape for name, (_, shape) in self._trained_parts.items()}
+        if {name: shape for name, shape in self.trained.items() if not name.startswith(VALUE_HEAD)} != expected:
+            raise _damaged(folder, "the tensors in master are not the model's")
+
+    def read(self, name: str, start: int, stop: int, state: State = "master") -> torch.Tensor:
+        return self._saved.read(name, start, stop, state)
+
+    def rows(self, name: str, start: int, stop: int) -> torch.Tensor:
+        return self.read(name, start, stop) if name in self.trained else super().rows(name, start, stop)
+
+    def copy_carried(self, writer: TensorWriter, but: Container[str] = ()) -> None:
+        super().copy_carried(writer, {place.stored for place, _ in self._trained_parts.values()})
+        for name, (place, shape) in self._trained_parts.items():
+            if name not in self.naming.shapes:
+                writer.write(place.stored, self.read(name, 0, shape[0]), place.start)
+
+    def verify(self, rank: int = 0, ranks: int = 1) -> None:
+        self._saved.verify(rank, ranks)
 
 
 def _damaged(folder: Path, reason: str) -> BridgeError:

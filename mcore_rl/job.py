@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from tqdm import tqdm
 
+from mcore_rl.additions import choose_lora, require_mtp
 from mcore_rl.bridges.formats import open_model
 from mcore_rl.bridges.source import VISION, Source
 from mcore_rl.data.dataset import Dataset
@@ -29,6 +30,8 @@ class Saves(Protocol):
     def save(self, folder: Path, progress: dict[str, Any]) -> None: ...
 
     def export(self, folder: Path) -> None: ...
+
+    def export_adapter(self, folder: Path) -> None: ...
 
 
 @dataclass
@@ -57,6 +60,10 @@ class Job[D: Dataset]:
     @property
     def checkpoint(self) -> Path | None:
         return self.folder.checkpoint(self.step) if self.step else None
+
+    @property
+    def has_images(self) -> bool:
+        return self.recipe.rollout.images or any(data.has_images for data in (self.train, self.val) if data)
 
     def due(self, every: int | None) -> bool:
         """Whether something done every so many steps, and at the end, is to be done now."""
@@ -122,6 +129,8 @@ class Job[D: Dataset]:
             raise Stopped(f"Stopped after step {self.step}, which is saved. Run the same command to resume.")
 
     def finish(self, trainer: Saves) -> None:
+        if self.identity.get("lora"):
+            trainer.export_adapter(self.folder.path / "adapter")
         trainer.export(self.folder.path / "hf")
         log.info(f"The trained model is in {self.folder.path / 'hf'}.")
 
@@ -136,6 +145,11 @@ def prepare[D: Dataset](recipe: Recipe, command: str, load: Callable[..., D], de
         raise UserError("train.freeze_router is set, but the model has no router.")
     if recipe.train.router_aux_loss and not source.model.moe:
         raise UserError("train.router_aux_loss is set, but the model has no router. Set it to 0.")
+    if recipe.train.mtp_loss:
+        require_mtp(source, "train.mtp_loss")
+    lora = choose_lora(recipe.lora, source.rules)
+    if lora and lora.folder:  # Ray's actors have another working directory
+        recipe = replace(recipe, lora=replace(recipe.lora, path=str(lora.folder)))
     renderer = Renderer.load(source.folder, recipe.data, recipe.model.trust_remote_code)
     if renderer.vocab_size > source.model.vocab_size:
         raise UserError(
@@ -150,11 +164,6 @@ def prepare[D: Dataset](recipe: Recipe, command: str, load: Callable[..., D], de
         if recipe.data.val
         else None
     )
-    if not any(name.startswith(VISION) for name in source.naming.stored):
-        if any(data.has_images for data in (train, val) if data) or recipe.rollout.images:
-            raise UserError(f"There are images, but the model in {source.folder} has no vision tower.")
-        if recipe.train.vision_tower == "trained":
-            raise UserError(f"train.vision_tower is trained, but the model in {source.folder} has no such tower.")
     identity = {
         "train.vision_tower": recipe.train.vision_tower,
         "the command": command,
@@ -163,7 +172,16 @@ def prepare[D: Dataset](recipe: Recipe, command: str, load: Callable[..., D], de
         "the training data": train.fingerprint,
         "data.shuffle": recipe.data.shuffle,
         "train.seed": recipe.train.seed,
+        # None where they are off, which is what a checkpoint without these entries gives.
+        "lora": lora and lora.description,
+        "whether train.mtp_loss is 0": bool(recipe.train.mtp_loss) or None,
+        "whether algorithm.advantage is gae": recipe.has_critic or None,
     }
     order = RowOrder(len(train), recipe.data.shuffle, recipe.train.seed)
     folder = RunFolder(Path(recipe.output).expanduser().absolute())
-    return Job(recipe, source, renderer, train, val, folder, identity, order)
+    job = Job(recipe, source, renderer, train, val, folder, identity, order)
+    if job.has_images and not source.has(VISION):
+        raise UserError(f"There are images, but the model in {source.folder} has no vision tower.")
+    if recipe.train.vision_tower == "trained" and not source.has(VISION):
+        raise UserError(f"train.vision_tower is trained, but the model in {source.folder} has no such tower.")
+    return job

@@ -8,6 +8,9 @@ from contextlib import contextmanager
 
 import torch
 
+from mcore_rl.bridges.architecture import Architecture
+from mcore_rl.recipe import Recipe
+
 # Dense bf16 TFLOP/s from NVIDIA's data sheets. The first match counts.
 PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "H800": 989, "GB200": 2500, "B200": 2250}
 PEAKS |= {"H20": 148, "A100": 312, "A800": 312, "L40S": 362}
@@ -27,6 +30,11 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
         (matrix @ matrix)[0, 0].item()
         seconds.append(time.perf_counter() - began)
     return 2 * size**3 / min(seconds)
+
+
+def flops_done(model: Architecture, lengths: list[int], prefix_saved: float, recipe: Recipe) -> float:
+    """Less the share that prefixes spared and, with LoRA, the third that weight gradients would take."""
+    return model.flops(lengths) * (1 - prefix_saved) * (2 / 3 if recipe.lora.rank or recipe.lora.path else 1)
 
 
 class Stopwatch:

@@ -1,6 +1,6 @@
 """From one step's scored episodes to the trainer's updates."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count
@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from mcore_rl.algorithms.advantages import ESTIMATORS, Rewarded, length_penalty
+from mcore_rl.algorithms.advantages import ESTIMATORS, Rewarded, length_penalty, returns
+from mcore_rl.algorithms.critic import explained_variance, resample
 from mcore_rl.algorithms.policy_loss import PolicyLoss, token_weights, with_defaults
 from mcore_rl.algorithms.surrogates import kl
 from mcore_rl.data.sample import Sample
 from mcore_rl.errors import RunError
 from mcore_rl.job import Job
-from mcore_rl.performance import Stopwatch
+from mcore_rl.performance import Stopwatch, flops_done
 from mcore_rl.rollout.episode import Episode
 from mcore_rl.rollout.records import spread
 from mcore_rl.rollout.trainers import Trainers
@@ -48,16 +49,18 @@ class PolicyUpdate:
                     sample.row, sample.episode, sample.group = episode.prompt.row, number, place
                     sample.policy_version = episode.version
         if config.kl_coef:
-            await self._score("ref", "reference_logprobs", _samples(episodes))
-            if config.kl_in == "reward":
-                await self._score("old_log_prob", "old_logprobs", _samples(episodes))
+            await self._score_reference(_samples(episodes))
+        if self.recipe.has_critic or (config.kl_coef and config.kl_in == "reward"):
+            await self._score(_samples(episodes))
         metrics = self._set_advantages(episodes)
+        if config.resample != "none":
+            groups = self._resampled(groups)
 
         parts = np.array_split(np.arange(len(groups)), min(config.minibatches, len(groups)))
         batches = [self._minibatch([one for index in part for one in groups[index]]) for part in parts]
         # The first mini-batch's own forward pass is under the old policy.
         if later := [s for samples, _ in batches[1:] for s in samples if "old_logprobs" not in s.target_data]:
-            await self._score("old_log_prob", "old_logprobs", later)
+            await self._score(later)
         with self.watch("update_actor"):
             for number, (samples, weights) in enumerate(batches * config.epochs):
                 outcome = await self.trainers.call("forward_backward", samples, self.loss, weights, self._temperature)
@@ -66,18 +69,23 @@ class PolicyUpdate:
                         sample.target_data.setdefault("old_logprobs", logprobs)
                     metrics |= self._check_gap([sample for samples, _ in batches for sample in samples])
                 await self._step(samples, outcome)
-        return metrics | {f"actor/{name}": fmean(values) for name, values in self._seen.items()}
+        return metrics | {_metric(name): fmean(values) for name, values in self._seen.items()}
 
     @property
     def _temperature(self) -> float:
         return self.recipe.rollout.temperature
 
-    async def _score(self, timer: str, name: str, samples: list[Sample]) -> None:
-        method = "logprobs" if name == "old_logprobs" else name
-        with self.watch(timer):
-            scores = await self.trainers.call(method, samples, self._temperature)
-        for sample, logprobs in zip(samples, scores, strict=True):
-            sample.target_data[name] = logprobs
+    async def _score(self, samples: list[Sample]) -> None:
+        with self.watch("old_log_prob"):
+            outcome = await self.trainers.call("score", samples, self._temperature)
+        _hand_out(samples, "old_logprobs", np.concatenate(outcome.logprobs))
+        if outcome.values:
+            _hand_out(samples, "old_values", np.concatenate(outcome.values))
+
+    async def _score_reference(self, samples: list[Sample]) -> None:
+        with self.watch("ref"):
+            logprobs = await self.trainers.call("reference_logprobs", samples, self._temperature)
+        _hand_out(samples, "reference_logprobs", np.concatenate(logprobs))
 
     def _set_advantages(self, episodes: list[Episode]) -> dict[str, float]:
         config = self.config
@@ -97,7 +105,14 @@ class PolicyUpdate:
             divergence = kl(old, reference, str(config.kl_estimator))
             batch.rewards[mask] -= config.kl_coef * divergence
             self._seen["reward_kl_penalty"].append(divergence.mean().item())
-        totals = batch.rewards.sum(1).tolist()
+        totals, figures = batch.rewards.sum(1).tolist(), {}
+        if self.recipe.has_critic:
+            batch.values = torch.zeros_like(batch.rewards)
+            batch.values[mask] = torch.from_numpy(_joined(samples, "old_values")).double()
+            values, targets = batch.values[mask], returns(batch, config)[mask]
+            _hand_out(samples, "returns", targets.float().numpy())
+            figures["critic/vf_explained_var"] = explained_variance(values, targets)
+            figures |= spread("critic/values", values.tolist()) | spread("critic/returns", targets.tolist())
 
         try:
             advantages = resolve("algorithm.advantage", config.advantage, ESTIMATORS)(batch, config)
@@ -106,17 +121,25 @@ class PolicyUpdate:
             raise RunError(f"algorithm.advantage failed with {describe(error)}") from error
         if not np.isfinite(per_token).all():
             raise RunError(f"algorithm.advantage gave values that are not finite, in step {self.job.step}.")
-        for sample, own in zip(samples, np.split(per_token, np.cumsum([s.num_targets for s in samples])), strict=False):
-            sample.target_data["advantages"] = own
-        figures = {f"critic/advantages/{name}": float(getattr(per_token, name)()) for name in ("mean", "max", "min")}
+        _hand_out(samples, "advantages", per_token)
+        figures |= {f"critic/advantages/{name}": float(getattr(per_token, name)()) for name in ("mean", "max", "min")}
         return figures | spread("critic/score", [one.reward for one in episodes]) | spread("critic/rewards", totals)
+
+    def _resampled(self, groups: Sequence[Sequence[Episode]]) -> list[list[Episode]]:
+        """An episode that is drawn twice is there twice."""
+        scores = np.array([one.reward for group in groups for one in group], float)
+        random = np.random.default_rng([self.recipe.train.seed, self.job.step])
+        draws = iter(resample(scores, self.config.resample, self.config.resample_power, random))
+        return [drawn for group in groups if (drawn := [one for one in group for _ in range(next(draws))])]
 
     def _minibatch(self, episodes: list[Episode]) -> tuple[list[Sample], list[float]]:
         """Episodes that can give no gradient count in the weights, and are then left out."""
         lengths = [sum(one.turn_lengths) for one in episodes]
         weights = token_weights(str(self.config.aggregation), lengths, self.recipe.rollout.max_new_tokens)
-        pairs = list(zip(episodes, weights.tolist(), strict=True))
-        if self.loss.needs_advantage and not self.recipe.train.router_aux_loss:
+        copies, train = Counter(map(id, episodes)), self.recipe.train
+        distinct = {id(one): (one, weight * copies[id(one)]) for one, weight in zip(episodes, weights, strict=True)}
+        pairs = list(distinct.values())
+        if self.loss.needs_advantage and not (train.router_aux_loss or train.mtp_loss or self.recipe.has_critic):
             # One always stays, so that the gap is measured and Adam's moments decay.
             pairs = [(one, weight) for one, weight in pairs if _joined(one.samples, "advantages").any()] or pairs[:1]
         self._seen["trained_share"].append(len(pairs) / len(episodes))
@@ -133,14 +156,27 @@ class PolicyUpdate:
         return {"rollout/logprob_diff_mean": gap, "rollout/logprob_diff_max": float(gaps.max())}
 
     async def _step(self, samples: list[Sample], outcome: Any) -> None:
-        grad_norm = await self.trainers.call("step", self.job.lr)
+        lr = self.job.lr if self.job.step > self.recipe.critic.warmup_steps else 0.0
+        grad_norm = await self.trainers.call("step", lr)
         self.job.count_update(grad_norm)
-        self.flops += self.job.source.model.flops([len(sample) for sample in samples])
-        figures = outcome.means | {"loss": outcome.loss, "grad_norm": grad_norm, "lr": self.job.lr}
+        self.flops += flops_done(self.job.source.model, list(map(len, samples)), outcome.prefix_saved, self.recipe)
+        figures = outcome.means | {"loss": outcome.loss, "grad_norm": grad_norm, "lr": lr}
+        figures["prefix_saved"] = outcome.prefix_saved
+        if self.recipe.train.mtp_loss:
+            figures["mtp_loss"] = outcome.mtp_loss / self.recipe.train.mtp_loss
         if self.recipe.train.router_aux_loss:
             figures["router_loss"] = outcome.router_loss
         for name, value in figures.items():
             self._seen[name].append(value)
+
+
+def _metric(name: str) -> str:
+    return f"{'critic' if name.startswith('vf_') else 'perf' if name == 'prefix_saved' else 'actor'}/{name}"
+
+
+def _hand_out(samples: Sequence[Sample], name: str, values: np.ndarray) -> None:
+    for sample, own in zip(samples, np.split(values, np.cumsum([one.num_targets for one in samples])), strict=False):
+        sample.target_data[name] = own
 
 
 def _samples(episodes: Sequence[Episode]) -> list[Sample]:

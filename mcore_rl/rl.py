@@ -72,7 +72,7 @@ async def train(setup: Setup) -> None:
             metrics["perf/throughput"] = tokens / watch.seconds["step"] / setup.devices
             peak = trainers.peak_flops * len(trainers.seats)
             metrics["perf/mfu/actor"] = update.flops / watch.seconds["update_actor"] / peak
-            metrics["rollout/engine_restarts"] = engines.restarts
+            metrics |= await engines.metrics()
             if job.val and job.due(recipe.train.val_every):
                 metrics |= log_validation(job.step, await validate(player, job.val))
             async with engines.undisturbed():

@@ -20,7 +20,7 @@ from mcore_rl.recipe import Recipe, dump_recipe
 
 VERSION = 1
 MARKER = "run.json"
-OURS = ("hf", "checkpoints", "exports", "rollouts", "references", "metrics.jsonl")
+OURS = ("hf", "adapter", "checkpoints", "exports", "rollouts", "references", "metrics.jsonl")
 
 
 @dataclass

@@ -10,7 +10,7 @@ from mcore_rl.errors import Stopped
 from mcore_rl.job import Job, prepare
 from mcore_rl.launch import gpu_count, run_ranks
 from mcore_rl.logs import log
-from mcore_rl.performance import peak_flops
+from mcore_rl.performance import flops_done, peak_flops
 from mcore_rl.planning.preflight import check_memory
 from mcore_rl.recipe import Recipe
 from mcore_rl.recipe.layout import world_size
@@ -66,11 +66,13 @@ def train(job: Job[ChatDataset]) -> None:
             "train/tokens": sum(sample.num_targets for sample in samples),
             "train/lr": job.lr,
             "perf/throughput": sum(lengths) / seconds / ranks,
-            "perf/mfu": trainer.model.flops(lengths) / seconds / ranks / peak,
-            "perf/prefix_saved": 0.0,
+            "perf/mfu": flops_done(trainer.model, lengths, outcome.prefix_saved, job.recipe) / seconds / ranks / peak,
+            "perf/prefix_saved": outcome.prefix_saved,
         }
         if job.recipe.train.router_aux_loss:
             metrics["train/router_loss"] = outcome.router_loss
+        if job.recipe.train.mtp_loss:
+            metrics["train/mtp_loss"] = outcome.mtp_loss / job.recipe.train.mtp_loss
         if job.val and job.due(job.recipe.train.val_every):
             metrics["val/loss"] = validation_loss(trainer, job.val, job.recipe.train.batch_size)
             log.info(f"Step {job.step}: validation loss {metrics['val/loss']:.4f}")

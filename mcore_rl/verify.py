@@ -48,6 +48,11 @@ def random_samples(vocab_size: int, lengths: Iterable[int] = LENGTHS, seed: int 
     return [Sample(random.integers(vocab_size, size=len(mask)), mask) for mask in masks]
 
 
+def fork(sample: Sample, length: int, rest: Sample) -> Sample:
+    """The first tokens of `sample`, and then all of `rest`."""
+    return Sample(np.append(sample.tokens[:length], rest.tokens), np.append(sample.loss_mask[:length], rest.loss_mask))
+
+
 def with_images(samples: list[Sample], pictures: Pictures, token: int, seed: int = 0) -> list[Sample]:
     """Every other sample that is long enough gets images of noise, the first two."""
     random = np.random.default_rng(seed)
@@ -80,6 +85,8 @@ def verify_on_rank(recipe: Recipe, layers: int | None = None) -> list[Finding]:
     if vision := trainer.sight.trained:
         pictures = Pictures(trainer.source.folder, recipe.data.max_pixels)
         samples = with_images(samples, pictures, trainer.source.config["image_token_id"], recipe.train.seed)
+    if recipe.train.share_prefixes is not False:
+        samples += [fork(samples[1], length, samples[3]) for length in (40, 50)]
     logprobs = torch.from_numpy(np.concatenate(trainer.forward_backward(samples).logprobs))
     ours = {name: tensor.cpu() for name, tensor in trainer.export_weights("gradient") if trainer.rank == 0}
     if trainer.rank:

@@ -11,6 +11,9 @@ from mcore_rl.bridges.architecture import Architecture, Gdn
 from mcore_rl.bridges.rules import Rows, Rule, by_columns, by_rows, plain_shapes, replicated, tensor
 
 EMBEDDING = "model.embed_tokens.weight"
+VALUE_HEAD = "value_head."
+DRAFTER = "drafter."
+"""Our module for the multi-token head. Megatron would take one named `mtp` for its own."""
 GdnProjections = Callable[[str, Gdn, int], list[list[Rows]]]
 """The query, key, value, z, beta and alpha rows of a GDN module with a given name, sizes and hidden size."""
 
@@ -95,12 +98,24 @@ def swiglu(at: str, module: str, hidden: int, width: int) -> list[Rule]:
     ]
 
 
-def mtp_tensors(model: Architecture) -> list[str]:
+def mtp(model: Architecture) -> list[Rule]:
     """The multi-token-prediction head, if the config declares one."""
     if not model.mtp_layers:
         return []
-    names = [f"mtp.{module}.weight" for module in ("fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")]
+    hidden, norms = model.hidden_size, [f"pre_fc_norm_{x}.weight" for x in ("embedding", "hidden")]
+    rules = [replicated(f"{DRAFTER}fc.weight", tensor("mtp.fc.weight", hidden, 2 * hidden))]
+    rules += [replicated(DRAFTER + name, tensor(f"mtp.{name}", hidden)) for name in norms]
     for layer in range(model.mtp_layers):
-        hf = f"mtp.layers.{layer}"
-        names += plain_shapes(attention("", hf, model) + feed_forward("", hf, model))
-    return names
+        rules += attention(f"{DRAFTER}stack.layers.{2 * layer}.self_attention", f"mtp.layers.{layer}", model)
+        rules += feed_forward(f"{DRAFTER}stack.layers.{2 * layer + 1}", f"mtp.layers.{layer}", model)
+    return [*rules, replicated(f"{DRAFTER}stack.final_norm.weight", tensor("mtp.norm.weight", hidden))]
+
+
+def mtp_tensors(model: Architecture) -> list[str]:
+    return list(plain_shapes(mtp(model)))
+
+
+def value_head(model: Architecture) -> list[Rule]:
+    """The critic's, which no Hugging Face model has."""
+    weight, bias = tensor(f"{VALUE_HEAD}weight", 1, model.hidden_size), tensor(f"{VALUE_HEAD}bias", 1)
+    return [replicated(rows.name, rows) for rows in (weight, bias)]

@@ -46,12 +46,23 @@ def reinforce_baseline(batch: Rewarded, config: AlgorithmConfig) -> torch.Tensor
     return whiten(_centred(batch)[0][:, None].expand_as(batch.mask), batch.mask)
 
 
+def gae(batch: Rewarded, config: AlgorithmConfig) -> torch.Tensor:
+    return whiten(_surprise(batch, config), batch.mask)
+
+
+def returns(batch: Rewarded, config: AlgorithmConfig) -> torch.Tensor:
+    """What the critic is trained towards."""
+    assert batch.values is not None
+    return _surprise(batch, config) + batch.values
+
+
 ESTIMATORS: dict[str, Estimator] = {
     "grpo": grpo,
     "dr_grpo": dr_grpo,
     "rloo": rloo,
     "reinforce++": reinforce,
     "reinforce++_baseline": reinforce_baseline,
+    "gae": gae,
 }
 
 
@@ -73,6 +84,14 @@ def whiten(values: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
 def length_penalty(length: int, limit: int, buffer: int, factor: float) -> float:
     """DAPO's: it grows from 0 to `factor` over the last `buffer` tokens before `limit`."""
     return min(0.0, -factor * (length - (limit - buffer)) / buffer) if buffer else 0.0
+
+
+def _surprise(batch: Rewarded, config: AlgorithmConfig) -> torch.Tensor:
+    """GAE before whitening. A turn's last token is followed by the next turn's first, an episode's by a value of 0."""
+    assert batch.values is not None
+    values = torch.where(batch.mask, batch.values, 0)
+    following = torch.nn.functional.pad(values[:, 1:], (0, 1))
+    return discounted(batch.rewards + config.gamma * following - values, config.gamma * config.gae_lambda)
 
 
 def _group_sums(values: torch.Tensor, groups: torch.Tensor) -> torch.Tensor:

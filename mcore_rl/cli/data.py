@@ -24,8 +24,8 @@ from mcore_rl.data.sample import Sample
 from mcore_rl.data.sources import Source, find_sources
 from mcore_rl.errors import UserError
 from mcore_rl.recipe import Recipe, require
+from mcore_rl.rollout.tools.toolbox import tool_schemas
 
-RL_SECTIONS = ("rollout", "algorithm", "reward", "validation", "ray")
 ROWS_TO_TELL_RL = 100
 STEPS_TO_PACK = 200
 BAR_WIDTH = 40
@@ -41,7 +41,7 @@ def run(recipe: Recipe, show: int, dump: str | None, prompts: bool | None = None
     renderer = Renderer.load(_tokenizer_folder(recipe.model.path), data, recipe.model.trust_remote_code)
     if prompts is None:
         prompts = _is_for_rl(recipe, sources[0])
-    load = partial(load_prompts, tools=_tool_schemas(recipe)) if prompts else load_chats
+    load = partial(load_prompts, tools=tool_schemas(recipe.rollout)) if prompts else load_chats
     train = load(data.train, renderer, data)
     val = load(data.val, renderer, data) if data.val else None
 
@@ -63,18 +63,8 @@ def _tokenizer_folder(path: str) -> Path:
     return folder if (folder / "tokenizer_config.json").is_file() else config_folder(path)
 
 
-def _tool_schemas(recipe: Recipe) -> list[dict] | None:
-    """An RL run offers these in every prompt, so they count towards its length."""
-    if not recipe.rollout.tools:
-        return None
-    from mcore_rl.rollout.tools.toolbox import load_tools
-
-    return [tool.schema for tool in load_tools(recipe.rollout.tools)]
-
-
 def _is_for_rl(recipe: Recipe, source: Source) -> bool:
-    defaults = Recipe()
-    if any(getattr(recipe, name) != getattr(defaults, name) for name in RL_SECTIONS):
+    if recipe.asks_for_rl:
         return True
     verdicts = []
     for raw in islice(source.rows(), ROWS_TO_TELL_RL):

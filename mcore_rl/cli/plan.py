@@ -10,7 +10,7 @@ from mcore_rl.recipe import Recipe, require
 def run(recipe: Recipe, gpus: int, gpu_memory: float) -> int:
     require(recipe, "model.path")
     model = read_architecture(read_json(config_folder(recipe.model.path) / "config.json"))
-    rl = any(getattr(recipe, name) != getattr(Recipe(), name) for name in ("rollout", "algorithm", "reward", "ray"))
+    rl = recipe.asks_for_rl
     planner = Planner(model, gpus, gpu_memory * GIB, rl, recipe.data.max_length + rl * recipe.rollout.max_new_tokens)
     try:
         plan = planner.plan(recipe)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
@@ -45,6 +46,11 @@ class Renderer:
         on, off = (self.render([_QUESTION, _ANSWER], enable_thinking=thinking) for thinking in (True, False))
         self.thinking_changes_history = on != off
         """Whether `enable_thinking` changes more than the generation prompt. In Qwen's templates it does not."""
+
+    @cached_property
+    def control_tokens(self) -> re.Pattern[str]:
+        special = (token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special)
+        return re.compile("|".join(map(re.escape, special)))
 
     @classmethod
     def load(cls, folder: Path, data: DataConfig, trust_remote_code: bool = False) -> "Renderer":

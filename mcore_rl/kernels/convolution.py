@@ -11,6 +11,15 @@ L2_EPS = 1e-6
 
 def conv_silu(x: torch.Tensor, weight: torch.Tensor, segments: Segments, unit_length: bool) -> torch.Tensor:
     """[T, H, D] from x [T, H, D] and one filter per channel, [H * D, width]."""
+    y = _within_segments(x, weight, segments, unit_length)
+    if not segments.forks:
+        return y
+    seams = segments.seams(weight.shape[1] - 1)  # only these tokens reach back into an ancestor
+    again = _within_segments(x.index_select(0, seams.tokens), weight, seams.segments, unit_length)
+    return y.index_copy_(0, seams.tokens[seams.own], again.index_select(0, seams.own))
+
+
+def _within_segments(x: torch.Tensor, weight: torch.Tensor, segments: Segments, unit_length: bool) -> torch.Tensor:
     if tuned(x):
         from mcore_rl.kernels.triton.convolution import ConvSilu
 

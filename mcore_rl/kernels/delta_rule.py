@@ -1,13 +1,17 @@
-"""The gated delta rule. Per head, from a zero state S at the start of each segment:
+"""The gated delta rule. Per head, from a state S that is the parent's last one, or zero in a root:
 
 S <- exp(log_decay) S;   S <- S + beta k (v - S^T k)^T;   output = S^T q / sqrt(D)
 """
+
+from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 import torch
 
 from mcore_rl.kernels.choice import flash_qla_applies, tuned
 from mcore_rl.kernels.segments import Segments, to_device
+from mcore_rl.patches import flash_qla_lengths
 
 
 def delta_rule(
@@ -19,21 +23,16 @@ def delta_rule(
     segments: Segments,
 ) -> torch.Tensor:
     """[T, H, D], from queries and keys [T, key heads, D], values [T, H, D] and fp32 gates [T, H]."""
-    if not tuned(query):
-        return reference(query, key, value, log_decay, beta, segments)
-    inputs = [segments.batched(tensor.contiguous()) for tensor in (query, key, value, log_decay, beta)]
-    bounds = None if segments.padded else segments.bounds
-    if flash_qla_applies(key.shape[-1], value.shape[-1]):
-        import flash_qla
-
-        # auto_cp reads the lengths back from the GPU, and compiles more kernels when they change.
-        output, _ = flash_qla.chunk_gated_delta_rule(*inputs, cu_seqlens=bounds, auto_cp=False)
-    else:
-        from fla.ops.gated_delta_rule import chunk_gated_delta_rule
-
-        host_bounds = None if segments.padded else torch.from_numpy(segments.host_bounds)
-        output, _ = chunk_gated_delta_rule(*inputs, cu_seqlens=bounds, cu_seqlens_cpu=host_bounds)
-    return output.flatten(0, 1)
+    run, inputs = _fast if tuned(query) else _chunked, (query, key, value, log_decay, beta)
+    if not segments.forks:
+        return run(inputs, segments, None)[0]
+    sizes = [sum(level.segments.lengths) for level in segments.levels]
+    states = log_decay.new_zeros(1, value.shape[1], key.shape[2], value.shape[2])
+    outputs = []
+    for level, *own in zip(segments.levels, *(tensor.split(sizes) for tensor in inputs), strict=True):
+        output, states = run(own, level.segments, states.index_select(0, level.parents))
+        outputs.append(output)
+    return torch.cat(outputs)
 
 
 def reference(
@@ -44,9 +43,55 @@ def reference(
     beta: torch.Tensor,
     segments: Segments,
 ) -> torch.Tensor:
-    """The chunked form in fp32, advancing all segments together, one chunk a round."""
+    """For segments that are all roots."""
+    return _chunked((query, key, value, log_decay, beta), segments, None)[0]
+
+
+def _fast(
+    inputs: Sequence[torch.Tensor], segments: Segments, states: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The output and, if first `states` are given, the last ones."""
+    inputs = [segments.batched(tensor.contiguous()) for tensor in inputs]
+    bounds = None if segments.padded else segments.bounds
+    # Unless it also returns the last states, FlashQLA leaves the gradient of the first ones unwritten.
+    options = {"cu_seqlens": bounds, "initial_state": states, "output_final_state": states is not None}
+    if flash_qla_applies(inputs[1].shape[-1], inputs[2].shape[-1]):
+        import flash_qla
+
+        if bounds is not None:
+            flash_qla_lengths.apply(bounds, segments.host_bounds)
+            _compile_all_widths(inputs[1].shape[2], inputs[2].shape[2], states is not None)
+        # auto_cp reads the lengths back from the GPU, and compiles more kernels when they change.
+        output, last = flash_qla.chunk_gated_delta_rule(*inputs, **options, auto_cp=False)
+    else:
+        from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+        host_bounds = None if segments.padded else torch.from_numpy(segments.host_bounds)
+        output, last = chunk_gated_delta_rule(*inputs, **options, cu_seqlens_cpu=host_bounds)
+    return output.flatten(0, 1), last
+
+
+@cache
+def _compile_all_widths(key_heads: int, heads: int, continued: bool) -> None:
+    """FlashQLA picks one of three forward kernels by the number of segments, and would compile in mid-run."""
+    import flash_qla
+
+    for count in (2**power for power in range(8) if 2**power * heads <= 256):
+        key, value = (torch.zeros(1, count, n, 128, dtype=torch.bfloat16, device="cuda") for n in (key_heads, heads))
+        gates, bounds = torch.zeros(1, count, heads, device="cuda"), torch.arange(count + 1, device="cuda").int()
+        states = torch.zeros(count, heads, 128, 128, device="cuda") if continued else None
+        options = {"cu_seqlens": bounds, "initial_state": states, "output_final_state": continued}
+        flash_qla.chunk_gated_delta_rule(key, key, value, gates, gates, **options, auto_cp=False)
+
+
+def _chunked(
+    inputs: Sequence[torch.Tensor], segments: Segments, states: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """In fp32, advancing all segments together, one chunk a round."""
+    query, key, value, log_decay, beta = inputs
     size = 16 if max(segments.lengths) <= 128 else 64
-    slots, running = _chunk_slots(segments, size)
+    longest_first = np.argsort(-np.array(segments.lengths), kind="stable")
+    slots, running = _chunk_slots(segments, size, np.argsort(longest_first))
 
     def chunked(tensor: torch.Tensor) -> torch.Tensor:  # [T, H, D] -> [chunks, H, size, D]; zeros leave S alone
         tensor = tensor.float().repeat_interleave(value.shape[1] // tensor.shape[1], dim=1)
@@ -69,22 +114,24 @@ def reference(
     )
 
     state = q.new_zeros(running[0], v.shape[1], k.shape[-1], v.shape[-1])
-    outputs = []
+    state = state if states is None else states[longest_first.tolist()]
+    outputs, ended = [], []
     for written, erased, reader, scores, writer, kept in zip(
         *(t.split(running) for t in (*terms, last.exp())), strict=True
     ):
+        ended.append(state[len(written) :])
         state = state[: len(written)]
         update = written - erased @ state
         outputs.append(reader @ state + scores @ update)
         state = kept * state + writer.mT @ update
-    return torch.cat(outputs).transpose(1, 2).flatten(0, 1)[slots].to(value.dtype)
+    output = torch.cat(outputs).transpose(1, 2).flatten(0, 1)[slots].to(value.dtype)
+    return output, torch.cat([state, *reversed(ended)])[np.argsort(longest_first).tolist()]
 
 
-def _chunk_slots(segments: Segments, size: int) -> tuple[torch.Tensor, list[int]]:
+def _chunk_slots(segments: Segments, size: int, ranks: np.ndarray) -> tuple[torch.Tensor, list[int]]:
     """Each token's place when chunks are ordered by round, longest segment first; and the chunks in each round."""
     lengths = np.array(segments.lengths)
     running = [int((lengths > start).sum()) for start in range(0, lengths.max(), size)]
-    place_in_round = np.argsort(np.argsort(-lengths, kind="stable")).repeat(lengths)
     round_, offset = np.divmod(segments.host_offsets, size)
-    chunk = np.cumsum([0, *running])[round_] + place_in_round
+    chunk = np.cumsum([0, *running])[round_] + ranks.repeat(lengths)
     return to_device(chunk * size + offset, segments.device), running

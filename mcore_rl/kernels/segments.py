@@ -1,7 +1,9 @@
-"""Where the samples of a micro-batch begin and end."""
+"""Where the segments of a micro-batch begin and end, and which continue which."""
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,14 +15,38 @@ def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
+class Level(NamedTuple):
+    """The segments with the same number of ancestors."""
+
+    segments: "Segments"
+    parents: torch.Tensor
+    """Each one's place in the level before."""
+
+
+class Seams(NamedTuple):
+    """The first tokens of each segment that has a parent, behind the last ones before them."""
+
+    segments: "Segments"
+    tokens: torch.Tensor
+    """Their places in the micro-batch."""
+    own: torch.Tensor
+    """Which of `tokens` are the segment's own."""
+
+
 @dataclass(frozen=True)
 class Segments:
-    """Consecutive runs of tokens that do not see each other. The lengths stay on the host."""
+    """A forest of consecutive runs of tokens. A run sees its ancestors and nothing else. Lengths stay on the host."""
 
     lengths: tuple[int, ...]
     device: torch.device
     padded: bool = False
     """All lengths are equal, and kernels get a batch axis in place of boundaries."""
+    parents: tuple[int, ...] = ()
+    """The earlier segment that each continues, or -1. Without it all are roots."""
+
+    @property
+    def forks(self) -> bool:
+        return max(self.parents, default=-1) >= 0
 
     @cached_property
     def host_bounds(self) -> np.ndarray:
@@ -38,6 +64,71 @@ class Segments:
     @cached_property
     def offsets(self) -> torch.Tensor:
         return to_device(self.host_offsets, self.device)
+
+    @cached_property
+    def paths(self) -> list[np.ndarray]:
+        """For each segment, the places of its ancestors' tokens and of its own."""
+        paths = np.split(np.arange(self.host_bounds[-1]), self.host_bounds[1:-1])
+        for number, parent in enumerate(self.parents):
+            if parent >= 0:
+                paths[number] = np.concatenate([paths[parent], paths[number]])
+        return paths
+
+    @cached_property
+    def previous(self) -> torch.Tensor:
+        """[T]: the place of the token before each. A root's first has its own."""
+        previous = np.arange(self.host_bounds[-1]) - (self.host_offsets > 0)
+        for start, parent in zip(self.host_bounds, self.parents, strict=False):
+            previous[start] = start if parent < 0 else self.host_bounds[parent + 1] - 1
+        return to_device(previous, self.device)
+
+    @cached_property
+    def unshared(self) -> tuple["Segments", torch.Tensor]:
+        """The paths as segments of their own, and their tokens' places."""
+        return Segments(tuple(map(len, self.paths)), self.device), to_device(np.concatenate(self.paths), self.device)
+
+    @cached_property
+    def levels(self) -> list[Level]:
+        """Only for segments in the order of their levels."""
+        depths: list[int] = []
+        for parent in self.parents:
+            depths.append(0 if parent < 0 else depths[parent] + 1)
+        levels, before = [], -1
+        for _, run in groupby(range(len(depths)), depths.__getitem__):
+            numbers = list(run)
+            segments = Segments(tuple(self.lengths[number] for number in numbers), self.device)
+            levels.append(Level(segments, to_device(np.take(self.parents, numbers) - before, self.device)))
+            before = numbers[0]
+        return levels
+
+    def seams(self, reach: int) -> Seams:
+        """With up to `reach` tokens on each side."""
+        if reach not in self._seams:
+            windows, own = [], []
+            for path, length in zip(self.paths, self.lengths, strict=True):
+                if before := len(path) - length:
+                    windows.append(path[max(0, before - reach) : before + reach])
+                    own.append(np.arange(len(windows[-1])) >= min(before, reach))
+            places = np.concatenate(windows), np.flatnonzero(np.concatenate(own))
+            segments = Segments(tuple(map(len, windows)), self.device)
+            self._seams[reach] = Seams(segments, *(to_device(array, self.device) for array in places))
+        return self._seams[reach]
+
+    @cached_property
+    def _seams(self) -> dict[int, Seams]:
+        return {}
+
+    def without_first_tokens(self) -> "Segments":
+        """The same tokens, with each root's first cut off from those that follow it."""
+        lengths: list[int] = []
+        parents: list[int] = []
+        ends: list[int] = []
+        for length, parent in zip(self.lengths, self.parents or [-1] * len(self.lengths), strict=True):
+            parts = [length] if parent >= 0 or length == 1 else [1, length - 1]
+            parents += [ends[parent] if parent >= 0 else -1] * len(parts)
+            lengths += parts
+            ends.append(-1 if parent < 0 and length == 1 else len(lengths) - 1)
+        return Segments(tuple(lengths), self.device, parents=tuple(parents))
 
     def batched(self, tensor: torch.Tensor) -> torch.Tensor:
         """[T, ...] as [samples, length, ...] when padded, and as [1, T, ...] when packed."""

@@ -9,6 +9,7 @@ from megatron.core.transformer import MegatronModule, TransformerConfig
 from mcore_rl.kernels.convolution import conv_silu
 from mcore_rl.kernels.delta_rule import delta_rule
 from mcore_rl.kernels.norm import rms_norm
+from mcore_rl.kernels.sections import sections
 from mcore_rl.model.context import share, to_heads, to_tokens
 from mcore_rl.model.layers import parameter
 from mcore_rl.model.pack import Pack
@@ -40,24 +41,25 @@ class GatedDeltaNet(MegatronModule):
     def forward(self, hidden_states: torch.Tensor, packed_seq_params: Pack, **_: Any) -> tuple[torch.Tensor, None]:
         segments = packed_seq_params.segments
         projected, _bias = self.in_proj(hidden_states)
-        query, key, value, z, beta, alpha = projected.squeeze(1).split(self.sections, dim=-1)
+        shapes = [(self.sections[0] // self.key_dim, self.key_dim)] * 2 + [(self.sections[-1], self.value_dim)] * 2
+        query, key, value, z, gates = sections(projected.squeeze(1), [*shapes, (2, self.sections[-1])])
+        beta, alpha = gates.float().unbind(1)
         query_filter, key_filter, value_filter = self.conv1d().squeeze(1).split(self.sections[:3])
 
-        def convolved(x: torch.Tensor, filters: torch.Tensor, dim: int, unit_length: bool) -> torch.Tensor:
-            heads = to_heads(x.unflatten(-1, (-1, dim)), self.cp)
-            return conv_silu(heads, share(filters, self.cp), segments, unit_length)
+        def convolved(x: torch.Tensor, filters: torch.Tensor, unit_length: bool) -> torch.Tensor:
+            return conv_silu(to_heads(x, self.cp), share(filters, self.cp), segments, unit_length)
 
-        log_decay = -self.A_log.float().exp() * F.softplus(alpha.float() + self.dt_bias.float())
+        log_decay = -self.A_log.float().exp() * F.softplus(alpha + self.dt_bias)
         mixed = delta_rule(
-            convolved(query, query_filter, self.key_dim, unit_length=True),
-            convolved(key, key_filter, self.key_dim, unit_length=True),
-            convolved(value, value_filter, self.value_dim, unit_length=False),
+            convolved(query, query_filter, unit_length=True),
+            convolved(key, key_filter, unit_length=True),
+            convolved(value, value_filter, unit_length=False),
             to_heads(log_decay, self.cp),
-            to_heads(beta.float().sigmoid(), self.cp),
+            to_heads(beta.sigmoid(), self.cp),
             segments,
         )
         mixed = to_tokens(mixed, self.cp)
-        gated = rms_norm(mixed, self.out_norm(), self.config.layernorm_epsilon, gate=z.view_as(mixed))
+        gated = rms_norm(mixed, self.out_norm(), self.config.layernorm_epsilon, gate=z)
         return self.out_proj(gated.flatten(1).unsqueeze(1))
 
 

@@ -30,6 +30,7 @@ class HeadTask:
     """The loss's gradient by the scores of a run of targets. None scores without training."""
     token_wise: bool = True
     """If not, `gradient` is called once with all targets, and the logits are computed twice."""
+    trains_head: bool = True
 
 
 class Head(torch.nn.Module):
@@ -43,6 +44,7 @@ class Head(torch.nn.Module):
     def forward(self, hidden: torch.Tensor, tied: torch.Tensor | None, task: HeadTask) -> tuple[torch.Tensor, Scores]:
         """A zero whose backward pass carries the loss's gradient into the model, and the targets' scores."""
         weight = self.weight if tied is None else tied
+        weight = weight if task.trains_head else weight.detach()
         if self.sequence_parallel:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, group=self.tp)
         else:
@@ -64,7 +66,8 @@ class Head(torch.nn.Module):
             terms = torch.stack([normaliser[chunk], entropy[chunk], by_logprob, by_entropy])
             by_logits = softmax.gradient(logits, targets[chunk], task.temperature, terms)
             torch.mm(by_logits, rows, out=by_hidden[chunk])
-            add_weight_gradient(hidden[chunk], by_logits, weight.main_grad[: self.rows])
+            if weight.requires_grad:
+                add_weight_gradient(hidden[chunk], by_logits, weight.main_grad[: self.rows])
 
         for chunk in chunks:
             logits = hidden[chunk] @ rows.T
@@ -99,12 +102,10 @@ class _KnownGradient(torch.autograd.Function):
         return hidden.new_zeros((), dtype=torch.float32)
 
     @staticmethod
-    def backward(ctx: Any, *_: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None]:
+    def backward(ctx: Any, *_: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None, None]:
+        (by_hidden,), weight = ctx.saved_tensors, ctx.weight
+        if not weight.requires_grad:
+            return by_hidden, None, None
         # The weight's gradient is already in DDP's buffer, but DDP reduces it only after autograd reports one.
-        (by_hidden,) = ctx.saved_tensors
-        ctx.weight.grad_added_to_main_grad = True
-        return (
-            by_hidden,
-            torch._efficientzerotensor(ctx.weight.shape, dtype=by_hidden.dtype, device=by_hidden.device),
-            None,
-        )
+        weight.grad_added_to_main_grad = True
+        return by_hidden, torch._efficientzerotensor(weight.shape, dtype=weight.dtype, device=weight.device), None

@@ -65,7 +65,8 @@ class NormLinear(ColumnParallelLinear):
         )
         normed = norm()
         projected, _ = super().forward(normed)
-        make_again_for_backward(normed, norm, projected)
+        if self.weight.requires_grad:
+            make_again_for_backward(normed, norm, projected)
         return projected, None
 
 

@@ -54,12 +54,14 @@ class SoftmaxRouter(Router):
         if replayed is not None:  # Megatron counts mixers and MLPs as layers, from 1
             replayed = share(share(replayed[:, self.layer_number // 2 - 1], self.cp_group), self.tp_group)
         probabilities, weights, chosen = self.routing(F.linear(hidden.squeeze(1), self.weight), replayed)
-        routed = torch.zeros_like(probabilities, dtype=torch.bool).scatter_(1, chosen, True)
         if balance := packed_seq_params.balance:
-            loss = self._balance_loss(probabilities, routed, balance, len(packed_seq_params.segments.lengths))
+            loss = self._balance_loss(probabilities, chosen, balance)
             balance.losses[self.layer_number] = loss.detach()
             weights = MoEAuxLossAutoScaler.apply(weights, loss)
-        return (torch.zeros_like(probabilities).scatter(1, chosen, weights), routed) if dense else (weights, chosen)
+        if not dense:
+            return weights, chosen
+        nothing = torch.zeros_like(probabilities)
+        return nothing.scatter(1, chosen, weights), nothing.bool().scatter_(1, chosen, True)
 
     def routing(
         self, logits: torch.Tensor, replayed: torch.Tensor | None = None
@@ -73,19 +75,18 @@ class SoftmaxRouter(Router):
             weights = weights / weights.sum(-1, keepdim=True)
         return probabilities, weights, chosen
 
-    def _balance_loss(
-        self, probabilities: torch.Tensor, routed: torch.Tensor, balance: Balance, segments: int
-    ) -> torch.Tensor:
+    def _balance_loss(self, probabilities: torch.Tensor, chosen: torch.Tensor, balance: Balance) -> torch.Tensor:
         """This rank's part of the Switch loss, E * sum(load * probability), with each sample's own load.
 
         Megatron takes the load of a micro-batch, which changes with the packing and the layout.
         """
         own = (share(share(x, self.cp_group), self.tp_group) for x in (balance.token_weights, balance.segment_of))
         token_weights, segment_of = own
-        counts = probabilities.new_zeros(segments, self.num_experts)
-        counts.index_add_(0, segment_of, routed * (token_weights[:, None] > 0).float())
+        routed = torch.zeros_like(probabilities).scatter_(1, chosen, 1.0) * (token_weights[:, None] > 0)
+        counts = routed.new_zeros(balance.members.shape[1], self.num_experts).index_add_(0, segment_of, routed)
         dist.all_reduce(counts, group=self.tp_cp_group)
-        load = counts * self.config.moe_router_topk / counts.sum(-1, keepdim=True).clamp(min=1)
+        counts = balance.members @ counts
+        load = balance.members.T @ (counts * self.config.moe_router_topk / counts.sum(-1, keepdim=True))
         return self.num_experts * (token_weights * (load[segment_of] * probabilities).sum(-1)).sum()
 
 

@@ -20,6 +20,8 @@ class Balance:
     """[T]: each token's weight in one layer's loss; 0 for padding."""
     segment_of: torch.Tensor
     """[T]"""
+    members: torch.Tensor
+    """[samples, segments]: 1 where the segment is a part of the sample."""
     losses: dict[int, torch.Tensor] = field(default_factory=dict)
     """By layer, so that a recomputed layer counts once."""
 

@@ -2,12 +2,17 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import Any, NamedTuple
 
+from mcore_rl.additions import choose_lora
 from mcore_rl.bridges.architecture import Architecture
 from mcore_rl.bridges.families import family_of
+from mcore_rl.bridges.families.blocks import mtp, value_head
 from mcore_rl.recipe import Recipe
+from mcore_rl.recipe.schema import LoraConfig
 
 GIB = 2**30
 RESERVE = 2 * GIB
@@ -36,7 +41,8 @@ def estimate(recipe: Recipe, model: Architecture, tokens: int) -> Estimate:
 
 def engine_need(recipe: Recipe, model: Architecture) -> float:
     """The least that vLLM needs on each of its GPUs."""
-    return 2 * sum(size for _, size, _, _ in _parameters(model)) / recipe.rollout.tp + SMALLEST_CACHE
+    served = _list_parameters(model, (0, None, None), bool(recipe.rollout.draft_tokens), False)
+    return 2 * sum(one.size for one in served) / recipe.rollout.tp + SMALLEST_CACHE
 
 
 def _stage(recipe: Recipe, model: Architecture, stage: int, tokens: int) -> Estimate:
@@ -46,30 +52,35 @@ def _stage(recipe: Recipe, model: Architecture, stage: int, tokens: int) -> Esti
     last, replicas = stage == parallel.pp - 1, (parallel.dp or 1) * parallel.cp
     expert_ranks = parallel.ep * parallel.etp
 
-    held = updated = 0.0
-    for name, size, split, expert in _parameters(model):
+    held = learning = updated = 0.0
+    embeds = stage == 0 or (last and (model.tied_head or recipe.train.mtp_loss > 0))
+    for name, size, split, expert, trained in _parameters(recipe, model):
         if number := re.match(r"decoder\.layers\.(\d+)", name):
             here = int(number[1]) // 2 in layers
         else:
-            here = stage == 0 or (last and model.tied_head) if name.startswith("embedding") else last
+            here = embeds if name.startswith("embedding") else last
         if here:
             own = size / (expert_ranks if expert else parallel.tp if split else 1)
             held += own
-            updated += own / (replicas * parallel.tp / expert_ranks if expert else replicas)
+            learning += own * trained
+            updated += own * trained / (replicas * parallel.tp / expert_ranks if expert else replicas)
     state = updated * (12 if width == 2 else 8)
 
     on_host, recompute = recipe.train.optimizer_on_host, recipe.train.recompute
-    kept, working, inputs = _activations(recipe, model, layers, tokens / parallel.cp)
+    mixers = [model.mixers[layer] for layer in layers] + ["attention"] * (last and recipe.train.mtp_loss > 0)
+    kept, working, inputs = _activations(recipe, model, mixers, tokens / parallel.cp, last)
     # A pipeline's early stages hold the activations of several micro-batches.
     in_flight = parallel.pp - stage if parallel.vpp == 1 else parallel.pp + (parallel.pp - 1 - 2 * stage) / parallel.vpp
     logits = min(HEAD_LOGITS / parallel.tp, tokens / parallel.cp * model.vocab_size / parallel.tp) if last else 0
     activations = (kept * in_flight + max(working, logits)) * width
-    gpu = {"weights": held * width, "gradients": held * 4, "optimizer": 0 if on_host else state}
+    gpu = {"weights": held * width, "gradients": learning * 4, "optimizer": 0 if on_host else state}
     host = {"optimizer": state * on_host, "activations": inputs * in_flight * width * (recompute == "offload")}
     return Estimate(gpu | {"activations": activations}, host)
 
 
-def _activations(recipe: Recipe, model: Architecture, layers: list[int], tokens: float) -> tuple[float, float, float]:
+def _activations(
+    recipe: Recipe, model: Architecture, layers: Sequence[str], tokens: float, last: bool
+) -> tuple[float, float, float]:
     """Values kept for the backward pass, values that it adds at its peak, and the layers' inputs alone."""
     parallel, attention, recompute = recipe.parallel, model.attention, recipe.train.recompute
     stream = model.hidden_size / (parallel.tp if parallel.sp else 1)
@@ -82,7 +93,9 @@ def _activations(recipe: Recipe, model: Architecture, layers: list[int], tokens:
         routed = moe.top_k * (model.hidden_size * parallel.etp + 3 * model.mlp_width) + 2 * moe.experts
         mlp = (routed + 3 * moe.shared_width + model.hidden_size) / parallel.tp
 
-    mixing = [mixers["gdn" if model.mixers[layer] == "gdn" else "attention"] for layer in layers]
+    adapted = bool(recipe.lora.rank or recipe.lora.path)  # an adapter keeps its normalised input
+    mlp += stream * (adapted and not moe)
+    mixing = [mixers[layer] + stream * adapted for layer in layers]
     inputs, largest = 2 * len(layers) * stream, stream + max(*mixing, mlp)
     if recompute == "none":
         kept, working = inputs + sum(mixing) + len(layers) * (mlp + stream * bool(moe)), largest
@@ -90,13 +103,32 @@ def _activations(recipe: Recipe, model: Architecture, layers: list[int], tokens:
         kept, working = inputs + sum(mixing), 2 * largest
     else:
         kept, working = inputs * (recompute == "full"), 2 * largest
-    return (kept + 4 * stream) * tokens, working * tokens, inputs * tokens
+    heads = last * (6 * (recipe.train.mtp_loss > 0) + 2 * recipe.has_critic)
+    return (kept + (4 + heads) * stream) * tokens, working * tokens, inputs * tokens
+
+
+class _Parameter(NamedTuple):
+    name: str
+    size: int
+    split: bool
+    """By TP."""
+    expert: bool
+    trained: bool
+
+
+def _parameters(recipe: Recipe, model: Architecture) -> list[_Parameter]:
+    lora = recipe.lora
+    settings = lora.rank, None if lora.targets is None else tuple(lora.targets), lora.path
+    return _list_parameters(model, settings, bool(recipe.train.mtp_loss), recipe.has_critic)
 
 
 @cache
-def _parameters(model: Architecture) -> list[tuple[str, int, bool, bool]]:
-    """For each: its name, its size, whether TP splits it, and whether it stacks experts."""
+def _list_parameters(model: Architecture, settings: tuple[Any, ...], drafts: bool, critic: bool) -> list[_Parameter]:
+    base, (rank, targets, path) = family_of(model.model_type).rules(model), settings
+    lora = choose_lora(LoraConfig(rank, None, targets, path), base)
+    added = (lora.rules if lora else []) + mtp(model) * drafts + value_head(model) * critic
     return [
-        (rule.parameter, math.prod(rule.shard_shape(1)) * (rule.experts or 1), bool(rule.split), bool(rule.experts))
-        for rule in family_of(model.model_type).rules(model)
+        _Parameter(r.parameter, math.prod(r.shard_shape(1)) * (r.experts or 1), bool(r.split), bool(r.experts), trained)
+        for rules, trained in ((base, not lora), (added, True))
+        for r in rules
     ]

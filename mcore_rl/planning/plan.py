@@ -37,6 +37,8 @@ class Planner:
         rollout = recipe.rollout
         devices = trainer_gpus(rollout, self.gpus) if self.rl else self.gpus
         recipe = replace(recipe, parallel=resolve_layout(recipe.parallel, self.model, devices))
+        if (recipe.train.mtp_loss or rollout.draft_tokens) and not self.model.mtp_layers:
+            raise UserError("The model has no multi-token head. Set train.mtp_loss and rollout.draft_tokens to 0.")
         memory, problems = estimate(recipe, self.model, max(recipe.train.tokens_per_microbatch, self.longest)), []
         if self.rl:
             count_engines(rollout, devices or 1, on_gpu=True)

@@ -28,7 +28,7 @@ def check_memory(job: Job[Any], gpus: int, new_tokens: int | None = None) -> Non
             Planner(job.source.model, gpus, total * slack, rl, longest).plan(replace(recipe, train=train)).problems
         )
 
-    if problems(DOUBT):
-        raise UserError(f"The run would not fit. {problems(1)} {MEMORY_REMEDY}")
-    if problems(1):
-        log.warning(f"The run may not fit. {problems(1)}")
+    if found := problems(1):
+        if problems(DOUBT):
+            raise UserError(f"The run would not fit. {found} {MEMORY_REMEDY}")
+        log.warning(f"The run may not fit. {found}")

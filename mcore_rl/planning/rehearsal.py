@@ -2,20 +2,26 @@
 
 import copy
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from mcore_rl.bridges.families import read_architecture
-from mcore_rl.bridges.locate import SIDE_FILES, config_folder, read_json
+from mcore_rl.additions import choose_lora
+from mcore_rl.bridges.families import family_of, read_architecture
+from mcore_rl.bridges.locate import config_folder, read_json
+from mcore_rl.bridges.lora import kind_of
+from mcore_rl.bridges.source import copy_side_files
 from mcore_rl.data.dataset import load_chats, load_prompts
 from mcore_rl.data.renderer import Renderer
 from mcore_rl.errors import RunError, UserError
 from mcore_rl.logs import log
 from mcore_rl.recipe import Recipe, dump_recipe, require
 from mcore_rl.recipe.layout import resolve_layout
+from mcore_rl.recipe.schema import LoraConfig
+from mcore_rl.rollout.tools.toolbox import tool_schemas
 from mcore_rl.toy.model import shrink, write_random_model
 
 LAYERS, ROWS, TOKENS, NEW_TOKENS = 4, 2, 512, 16
@@ -27,16 +33,17 @@ def rehearse(command: str, recipe: Recipe) -> None:
     config = read_json(files / "config.json")
     model = read_architecture(config)
     resolve_layout(recipe.parallel, model)
+    if lora := choose_lora(recipe.lora, family_of(model.model_type).rules(model)):  # a given one would not fit the toy
+        recipe = replace(recipe, lora=LoraConfig(lora.rank, lora.alpha, sorted(set(map(kind_of, lora.adapted)))))
     renderer = Renderer.load(files, recipe.data, recipe.model.trust_remote_code)
+    load = load_chats if command == "sft" else partial(load_prompts, tools=tool_schemas(recipe.rollout))
     for data in filter(None, (recipe.data.train, recipe.data.val)):  # under the real limits, which the toy's are not
-        log.info((load_chats if command == "sft" else load_prompts)(data, renderer, recipe.data).summary())
+        log.info(load(data, renderer, recipe.data).summary())
 
     with tempfile.TemporaryDirectory(prefix="mcore-rl-rehearsal-") as name:
         folder = Path(name)
         (folder / "toy").mkdir()
-        for path in {path for pattern in SIDE_FILES for path in files.glob(pattern) if path.is_file()}:
-            if not path.name.endswith(".index.json"):
-                shutil.copyfile(path, folder / "toy" / path.name)
+        copy_side_files(files, folder / "toy")
         write_random_model(folder / "toy", shrink(config, LAYERS, vocab_size=model.vocab_size))
         (folder / "recipe.yaml").write_text(dump_recipe(reduced(recipe, folder)))
         for steps in (1, 2):
@@ -58,7 +65,7 @@ def reduced(recipe: Recipe, folder: Path) -> Recipe:
     spare = parallel.tp * parallel.pp * parallel.cp <= 2 and parallel.ep * parallel.etp <= 2
     parallel.dp, parallel.layers_per_stage = 2 if spare and (parallel.dp or 1) > 1 else None, None
     train.batch_size, train.tokens_per_microbatch = ROWS, TOKENS
-    rollout.n, rollout.tp, rollout.engines = min(rollout.n, 2), min(rollout.tp, 2), 1
+    rollout.n, rollout.tp, rollout.engines, rollout.draft_tokens = min(rollout.n, 2), min(rollout.tp, 2), 1, 0
     rollout.max_new_tokens, rollout.transport, rollout.engine_args = min(rollout.max_new_tokens, NEW_TOKENS), "auto", {}
     algorithm, small.validation.n = small.algorithm, min(small.validation.n, 2)
     algorithm.minibatches, algorithm.max_refills = min(algorithm.minibatches, ROWS), min(algorithm.max_refills, 1)

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from mcore_rl.errors import UserError
-from mcore_rl.recipe.schema import Recipe
+from mcore_rl.recipe.schema import CriticConfig, Recipe
 
 
 def walk(section: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any], Any]]:
@@ -37,6 +37,11 @@ def check_values(recipe: Recipe) -> None:
         items = value if isinstance(value, list) else [value]
         if value is not None and not all(isinstance(item, str) and item for item in items):
             raise UserError(f"{name} is {value!r}, but must be a file, a glob, a hub data set, or a list of these.")
+    adapted = recipe.lora.rank or recipe.lora.path
+    if not adapted and (recipe.lora.alpha or recipe.lora.targets):
+        raise UserError("lora.alpha or lora.targets is set, but without lora.rank all weights would train. Set it.")
+    if adapted and recipe.train.vision_tower == "trained":
+        raise UserError("LoRA leaves the vision tower as it is, or the adapter would not be whole. Freeze the tower.")
     _check_rl(recipe)
 
 
@@ -56,6 +61,8 @@ def _check_rl(recipe: Recipe) -> None:
         raise UserError("algorithm.reference_reset_every is set, but there is no reference. Set algorithm.kl_coef.")
     if algorithm.filter_groups and rollout.n == 1:
         raise UserError("algorithm.filter_groups would drop every group of one. Raise rollout.n.")
+    if recipe.critic != CriticConfig() and not recipe.has_critic:
+        raise UserError("A key of critic is set, but there is no critic. Set algorithm.advantage=gae.")
     if rollout.transport in ("ipc", "host") and not rollout.colocate:
         raise UserError(f"rollout.transport={rollout.transport} needs rollout.colocate=true.")
 

@@ -78,6 +78,9 @@ class TrainConfig:
     eps: float = key(1e-8, "Adam's epsilon.", above=0)
     clip_grad: float = key(1.0, "The largest gradient norm; 0 turns clipping off.", min=0)
     router_aux_loss: float = key(0.0, "The weight of the load-balancing loss. config.json's is not used.", min=0)
+    mtp_loss: float = key(0.0, "The weight of the multi-token head's loss. At 0 that head is left as it is.", min=0)
+    share_prefixes: bool | None = key(None, "Compute a common prefix once. Default: in batches where that saves 5%.")
+    shortest_prefix: int = key(32, "The fewest tokens in a shared segment.", min=1)
     vision_tower: str = key("frozen", "Whether the vision tower learns.", choices=("frozen", "trained"))
     freeze_router: bool = key(False, "Leave the weights of MoE routers as they are.")
     recompute: str = key(
@@ -116,6 +119,7 @@ class RolloutConfig:
     max_sequences: int = key(512, "The most responses that an engine generates at once.", min=1)
     cuda_graphs: bool = key(True, "Decode with CUDA graphs: faster, after a slower start.")
     prefix_cache: bool = key(True, "Let an engine reuse the prompt's cache within a group and between turns.")
+    draft_tokens: int = key(0, "Tokens that the multi-token head drafts at a time. It needs a GPU.", min=0)
     engine_args: dict[str, Any] = key({}, "Further arguments for vLLM's `AsyncEngineArgs`.")
     transport: str = key(
         "auto",
@@ -129,7 +133,9 @@ class RolloutConfig:
 
 @dataclass
 class AlgorithmConfig:
-    advantage: str = key("grpo", "`grpo`, `dr_grpo`, `rloo`, `reinforce++`, `reinforce++_baseline`, or `file.py:name`.")
+    advantage: str = key(
+        "grpo", "`grpo`, `dr_grpo`, `rloo`, `reinforce++`, `reinforce++_baseline`, `gae` (a critic), or `file.py:name`."
+    )
     loss: str = key("ppo", "`ppo`, `gspo`, `cispo`, or `file.py:name`.")
     clip_low: float = key(0.2, "The ratio is clipped from 1 - this.", min=0)
     clip_high: float = key(0.2, "The ratio is clipped up to 1 + this.", min=0)
@@ -140,6 +146,13 @@ class AlgorithmConfig:
         choices=("token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"),
     )
     gamma: float = key(1.0, "The discount per token.", min=0, max=1)
+    gae_lambda: float = key(1.0, "In `gae`, from the critic's next value (0) to the whole return (1).", min=0, max=1)
+    resample: str = key(
+        "none",
+        "PF-PPO: draw the step's episodes again, with weights that depend on their scores.",
+        choices=("none", "pow", "max_min", "max_random"),
+    )
+    resample_power: float = key(2.0, "In `pow`, the weight is the score's magnitude to this power.", min=0)
     entropy_bonus: float = key(0.0, "The weight of the entropy, which is subtracted from the loss.")
     kl_coef: float = key(0.0, "The weight of the KL to the reference. At 0 there is no reference.", min=0)
     kl_in: str = key("loss", "Where the KL term goes.", choices=("loss", "reward"))
@@ -160,6 +173,14 @@ class AlgorithmConfig:
     correction_max: float = key(2.0, "Larger weights are capped (`truncate`) or zeroed (`mask`).", min=1)
     correction_min: float = key(0.5, "`mask` also zeroes smaller weights.", min=0, max=1)
     router_replay: bool = key(False, "Train each token on the experts that the sampler chose for it.")
+
+
+@dataclass
+class CriticConfig:
+    lr: float = key(1e-4, "The value head's learning rate. It has no schedule.", min=0)
+    loss_weight: float = key(0.5, "The weight of the value loss, which also trains the shared backbone.", above=0)
+    clip: float = key(0.5, "How far a value may move in a step before its loss is clipped.", above=0)
+    warmup_steps: int = key(0, "First steps, in which only the value head changes.", min=0)
 
 
 @dataclass
@@ -198,7 +219,10 @@ class LoggingConfig:
 
 @dataclass
 class LoraConfig:
-    rank: int = key(0, "The adapters' rank. Only 0, full fine-tuning, is supported.", min=0, max=0)
+    rank: int = key(0, "The adapters' rank. With 0, and no `path`, all weights are trained.", min=0)
+    alpha: float | None = key(None, "An adapter is scaled by `alpha` / `rank`. Default: twice the rank.", above=0)
+    targets: list[str] | None = key(None, "Projections, such as `q_proj`. Default: all outside the routed experts.")
+    path: str | None = key(None, "A PEFT adapter folder to start from. It sets the other three keys.")
 
 
 @dataclass
@@ -215,3 +239,13 @@ class Recipe:
     ray: RayConfig = field(default_factory=RayConfig)
     logging: LoggingConfig = field(default_factory=LoggingConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
+    critic: CriticConfig = field(default_factory=CriticConfig)
+
+    @property
+    def has_critic(self) -> bool:
+        return self.algorithm.advantage == "gae"
+
+    @property
+    def asks_for_rl(self) -> bool:
+        sections = ("rollout", "algorithm", "critic", "reward", "validation", "ray")
+        return any(getattr(self, name) != getattr(Recipe(), name) for name in sections)

@@ -1,6 +1,5 @@
 """The tokens of an episode as it grows. What the model sampled is kept as ids, never tokenised again."""
 
-import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -142,5 +141,4 @@ class Conversation:
                 if isinstance(content, dict) and "text" in content
                 else content
             )
-        controls = (token.content for token in self._renderer.tokenizer.added_tokens_decoder.values() if token.special)
-        return re.sub("|".join(map(re.escape, controls)), lambda found: f"{found[0][0]}\u200b{found[0][1:]}", content)
+        return self._renderer.control_tokens.sub(lambda found: f"{found[0][0]}\u200b{found[0][1:]}", content)

@@ -41,6 +41,21 @@ class Completion:
     """[prompt and response but for the last token, layers, top k], if asked for."""
 
 
+class DraftCounter:
+    """One of vLLM's statistics loggers."""
+
+    counts = 0, 0
+
+    def record(self, scheduler_stats: Any, *_: Any, **__: Any) -> None:
+        if step := scheduler_stats and scheduler_stats.spec_decoding_stats:
+            self.counts = self.counts[0] + step.num_accepted_tokens, self.counts[1] + step.num_draft_tokens
+
+    def log(self, *_: Any) -> None:
+        pass
+
+    log_engine_initialized = record_sleep_state = log
+
+
 class Engine:
     def __init__(self, on_gpu: bool) -> None:
         """Does the slow imports, which overlap the trainer's start."""
@@ -64,7 +79,9 @@ class Engine:
             "worker_cls": "mcore_rl.rollout.worker.Worker",
             "weight_transfer_config": WeightTransferConfig(TRANSFER),
         }
-        self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments, **ours))
+        self._drafts = DraftCounter()
+        loggers = [lambda *_: self._drafts] if "speculative_config" in arguments else None
+        self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments, **ours), stat_loggers=loggers)
         self._requests = count()
 
     async def generate(self, prompt: list[int], sampling: dict[str, Any], images: Sequence[Picture]) -> Completion:
@@ -96,6 +113,11 @@ class Engine:
         truncated = response.finish_reason == "length"
         tokens = np.array(response.token_ids, np.int64)
         return Completion(tokens, logprobs, truncated, output.num_cached_tokens or 0, response.routed_experts)
+
+    async def take_drafts(self) -> tuple[int, int]:
+        """The tokens accepted and drafted since the last call."""
+        counts, self._drafts.counts = self._drafts.counts, (0, 0)
+        return counts
 
     async def check(self) -> None:
         if self._llm.errored:

@@ -6,24 +6,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mcore_rl.additions import require_mtp
 from mcore_rl.bridges.locate import write_json
 from mcore_rl.bridges.naming import multimodal_name
-from mcore_rl.bridges.source import VISION, Source
+from mcore_rl.bridges.source import MTP, VISION, Source
 from mcore_rl.data.images import Pictures
 from mcore_rl.errors import UserError
 from mcore_rl.recipe import Recipe
 
 MULTIMODAL = {"qwen3_5": "Qwen3_5ForConditionalGeneration", "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration"}
 """vLLM has these models only with a vision tower, which it can be told to leave out."""
-FIXED: tuple[str, ...] = (
-    "model",
-    "load_format",
-    "logprobs_mode",
-    "generation_config",
-    "tensor_parallel_size",
-    "pipeline_parallel_size",
+FIXED = (
+    *("model", "load_format", "quantization", "logprobs_mode", "generation_config", "speculative_config"),
+    *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "worker_cls", "weight_transfer_config"),
 )
-FIXED += ("data_parallel_size", "quantization", "worker_cls", "weight_transfer_config", "speculative_config")
 CPU_CACHE_BYTES = 2**28
 SMALLEST_BLOCK = 256
 """vLLM caches a recurrent state only between blocks of hundreds of tokens, and pays for that at every token."""
@@ -48,13 +44,21 @@ def check_engine(recipe: Recipe, source: Source, context: int) -> None:
     for name in ("num_attention_heads", "linear_num_key_heads"):
         if text.get(name, rollout.tp) % rollout.tp:
             raise UserError(f"rollout.tp={rollout.tp} does not divide the model's {text[name]} {name}.")
-    if context > (limit := text.get("max_position_embeddings", context)):
+    if context > (limit := most_positions(source, context)):
         raise UserError(
             f"The longest prompt and rollout.max_new_tokens come to {context} tokens, but the model takes {limit}. "
             "Lower rollout.max_new_tokens or data.max_length."
         )
     if recipe.algorithm.router_replay and not source.model.moe:
         raise UserError("algorithm.router_replay is set, but the model has no router.")
+    if rollout.draft_tokens:
+        require_mtp(source, "rollout.draft_tokens")
+        if recipe.algorithm.router_replay:
+            raise UserError("algorithm.router_replay does not work with rollout.draft_tokens. Keep one of them.")
+
+
+def most_positions(source: Source, default: int) -> int:
+    return source.config.get("text_config", source.config).get("max_position_embeddings", default)
 
 
 def present(recipe: Recipe, source: Source, folder: Path, context: int, on_gpu: bool, sees: bool) -> EngineModel:
@@ -102,7 +106,10 @@ def present(recipe: Recipe, source: Source, folder: Path, context: int, on_gpu: 
         size = Pictures(source.folder, recipe.data.max_pixels).processor.size
         arguments["mm_processor_kwargs"] = {"size": {edge: size[edge] for edge in ("shortest_edge", "longest_edge")}}
         arguments["limit_mm_per_prompt"] = {"video": 0}
-        shapes |= {name: list(spec.shape) for name, spec in source.naming.stored.items() if name.startswith(VISION)}
+    if rollout.draft_tokens:
+        arguments["speculative_config"] = {"method": "mtp", "num_speculative_tokens": rollout.draft_tokens}
+    for part in [VISION] * sees + [MTP] * bool(rollout.draft_tokens):
+        shapes |= {name: list(shape) for name, (_, shape) in source.tensors_of(part).items()}
     return EngineModel(arguments | rollout.engine_args, shapes, renamed, sees)
 
 

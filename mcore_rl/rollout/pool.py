@@ -90,6 +90,14 @@ class Engines:
         await self._push()
         self.version = version
 
+    async def metrics(self) -> dict[str, float]:
+        figures: dict[str, float] = {"rollout/engine_restarts": self.restarts}
+        if self._config.draft_tokens:
+            counts = await asyncio.gather(*(one.take_drafts.remote() for one in self._actors), return_exceptions=True)
+            accepted, drafted = map(sum, zip((0, 0), *(c for c in counts if isinstance(c, tuple)), strict=True))
+            figures["rollout/draft_acceptance"] = accepted / max(1, drafted)
+        return figures
+
     async def close(self) -> None:
         with suppress(Exception):
             await asyncio.wait_for(

@@ -2,6 +2,7 @@
 
 import socket
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -64,16 +65,27 @@ class Rank:
             getattr(self._channel, method)()
 
     def begin_push(self, size: int, vision: bool) -> None:
-        from mcore_rl.bridges.source import VISION
+        from mcore_rl.bridges.source import MTP, VISION
         from mcore_rl.rollout.sync.channels import Channel
         from mcore_rl.rollout.sync.sender import send
 
         # A rank without a channel fills buckets too: all have to stop after the same collective.
         channel = self._channel or Channel(size, self.trainer.device)
-        tensors = (pair for pair in self.trainer.export_weights() if vision or not pair[0].startswith(VISION))
+        unwanted = (VISION,) * (not vision) + (MTP,) * (not self.trainer.recipe.rollout.draft_tokens)
+        tensors = (pair for pair in self.trainer.export_weights() if not pair[0].startswith(unwanted))
         frozen = self.trainer.sight.frozen_weights() if vision else ()  # sleep discards these too
-        self._buckets: Iterator[dict] = send(chain(tensors, frozen), channel, channel.buckets())
+        drafter = ((name, tensor.to(self.trainer.device)) for name, tensor in self._untrained_drafter.items())
+        self._buckets: Iterator[dict] = send(chain(tensors, frozen, drafter), channel, channel.buckets())
 
     def next_bucket(self) -> dict | None:
         bucket = next(self._buckets, None)
         return bucket if self.trainer.rank == 0 else None
+
+    @cached_property
+    def _untrained_drafter(self) -> dict[str, Any]:
+        """In host memory."""
+        from mcore_rl.bridges.source import MTP
+
+        recipe, source = self.trainer.recipe, self.trainer.source
+        tensors = source.tensors_of(MTP) if recipe.rollout.draft_tokens and not recipe.train.mtp_loss else {}
+        return {name: source.rows(name, 0, shape[0]) for name, (_, shape) in tensors.items()}

@@ -19,7 +19,7 @@ from mcore_rl.planning.preflight import check_memory
 from mcore_rl.recipe import Recipe
 from mcore_rl.recipe.layout import world_size
 from mcore_rl.rewards.scorer import Scorer
-from mcore_rl.rollout.engine_model import check_engine, present
+from mcore_rl.rollout.engine_model import check_engine, most_positions, present
 from mcore_rl.rollout.environment import Environment
 from mcore_rl.rollout.episode import Player, cancel
 from mcore_rl.rollout.placement import count_engines, place, trainer_gpus
@@ -41,8 +41,7 @@ class Setup:
     @asynccontextmanager
     async def started(self) -> AsyncIterator[tuple[Trainers, Engines, Player]]:
         job, recipe = self.job, self.job.recipe
-        sees = recipe.rollout.images or any(data.has_images for data in (job.train, job.val) if data)
-        model = present(recipe, job.source, job.folder.path / ".engine", self.context, self.on_gpu, sees)
+        model = present(recipe, job.source, job.folder.path / ".engine", self.context, self.on_gpu, job.has_images)
         trainer_seats, engine_seats = place(recipe.rollout, world_size(recipe.parallel), self.on_gpu)
         async with AsyncExitStack() as stack:
             stack.callback(self.scorer.close)
@@ -78,6 +77,8 @@ def check_run(recipe: Recipe, gpus: int) -> Setup:
     resolve("algorithm.loss", recipe.algorithm.loss, SURROGATES)
     if rollout.transport == "ipc" and not gpus:
         raise UserError("rollout.transport=ipc needs GPUs. Use auto.")
+    if rollout.draft_tokens and not gpus:
+        raise UserError("rollout.draft_tokens needs GPUs: vLLM drafts only there. Set it to 0.")
     scorer = Scorer(recipe.reward)
     make_environment = resolve("rollout.environment", rollout.environment, {}) if rollout.environment else Environment
     tools = load_tools(rollout.tools) if rollout.tools else []
@@ -93,8 +94,7 @@ def check_run(recipe: Recipe, gpus: int) -> Setup:
     if gpus:
         check_memory(job, gpus, rollout.max_new_tokens)
     if rollout.environment:  # it may begin with a longer chat than the row's
-        config = job.source.config.get("text_config", job.source.config)
-        context = min(recipe.data.max_length + rollout.max_new_tokens, config.get("max_position_embeddings", context))
+        context = min(recipe.data.max_length + rollout.max_new_tokens, most_positions(job.source, context))
 
     ranks = world_size(job.recipe.parallel)
     engine_ranks = count_engines(rollout, ranks, gpus > 0) * rollout.tp

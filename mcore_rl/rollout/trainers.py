@@ -47,6 +47,9 @@ class Trainers:
     def export(self, folder: Path) -> None:
         asyncio.run_coroutine_threadsafe(self.call("export", folder), self._loop).result()
 
+    def export_adapter(self, folder: Path) -> None:
+        asyncio.run_coroutine_threadsafe(self.call("export_adapter", folder), self._loop).result()
+
     def close(self) -> None:
         import ray
 

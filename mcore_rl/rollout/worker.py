@@ -24,6 +24,19 @@ class Worker(Base):
         # vLLM's ranks would meet at a TCP store, which listens on every interface whatever its address.
         super().__init__(**options | {"distributed_init_method": f"file://{os.environ[MEETING]}"})
 
+    def load_model(self, **options: Any) -> None:
+        super().load_model(**options)
+        self._drafter_buffers = []
+        if self.vllm_config.speculative_config:
+            drafter = self.weight_transfer_engine.drafter = self.model_runner.drafter.model
+            self._drafter_buffers = [(buffer, buffer.cpu()) for buffer in drafter.buffers()]
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        """After sleep vLLM restores the model's buffers, but not the drafter's."""
+        super().wake_up(tags)
+        for buffer, values in self._drafter_buffers if tags is None or "weights" in tags else ():
+            buffer.copy_(values)
+
     def finish_weight_update(self) -> None:
         try:
             super().finish_weight_update()

@@ -1,6 +1,7 @@
 """Saving and loading the training checkpoint. Every rank writes whole tensors, a share of them each."""
 
 import shutil
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,19 +11,36 @@ import torch.distributed as dist
 
 from mcore_rl.bridges.atomic import flush, publish, staging_path
 from mcore_rl.bridges.export import stored_as
+from mcore_rl.bridges.families.blocks import DRAFTER, VALUE_HEAD
 from mcore_rl.bridges.locate import COMPANION, write_json
-from mcore_rl.bridges.rules import plain_shapes
-from mcore_rl.bridges.source import Source
+from mcore_rl.bridges.lora import Lora
+from mcore_rl.bridges.rules import Reader, plain_shapes
+from mcore_rl.bridges.source import MTP, VISION, Source
 from mcore_rl.bridges.tensor_files import Spec, TensorWriter
-from mcore_rl.bridges.training_format import MANIFEST, STATES, VERSION, State, TrainingSource, describe_file
-from mcore_rl.errors import RunError
+from mcore_rl.bridges.training_format import (
+    EXTENDED,
+    MANIFEST,
+    STATES,
+    VERSION,
+    Checkpoint,
+    State,
+    TrainingSource,
+    describe_file,
+)
+from mcore_rl.errors import RunError, UserError
 from mcore_rl.trainer.optimizer import Optimizer
 from mcore_rl.trainer.weights import Shard, Weights, assemble
 from mcore_rl.trainer.world import from_all_ranks
 
 
 def save_checkpoint(
-    folder: Path, weights: Weights, optimizer: Optimizer, source: Source, dtype: torch.dtype, progress: dict[str, Any]
+    folder: Path,
+    weights: Weights,
+    optimizer: Optimizer,
+    source: Source,
+    dtype: torch.dtype,
+    progress: dict[str, Any],
+    lora: Lora | None = None,
 ) -> None:
     staging, first = staging_path(folder), dist.get_rank() == 0
     try:
@@ -31,7 +49,8 @@ def save_checkpoint(
             shutil.rmtree(staging, ignore_errors=True)
             for state in STATES:
                 (staging / state).mkdir(parents=True)
-            source.write_companion(staging, stored_as(source, dtype))
+            if not lora:
+                source.write_companion(staging, stored_as(source, dtype))
             files += [path for path in (staging / COMPANION).rglob("*") if path.is_file()]
         mine = _own_work(weights)  # also makes the others wait for the folders
         for state in STATES:
@@ -43,7 +62,9 @@ def save_checkpoint(
         if first:
             listing = {name: file for of_rank in described for name, file in of_rank.items()}
             manifest = {"version": VERSION, "optimizer_steps": optimizer.steps, "progress": progress, "files": listing}
-            write_json(staging / MANIFEST, manifest)
+            if lora or any(name.startswith((DRAFTER, VALUE_HEAD)) for name in weights.rules):
+                manifest["version"] = EXTENDED
+            write_json(staging / MANIFEST, manifest | ({"lora": _identity(lora, source)} if lora else {}))
             publish(staging, folder)
     except OSError as error:
         shutil.rmtree(staging, ignore_errors=True)
@@ -51,26 +72,58 @@ def save_checkpoint(
     from_all_ranks(None)
 
 
-def load_weights(source: Source, weights: Weights, optimizer: Optimizer) -> None:
-    """Fill the weights and their masters. The masters take the source's full precision."""
-    source.verify(dist.get_rank(), dist.get_world_size())
-    for shard in weights.shards:
-        for start, block in shard.read(source.rows):
+def load_checkpoint(
+    folder: Path, weights: Weights, optimizer: Optimizer, source: Source, lora: Lora | None
+) -> dict[str, Any]:
+    """Returns its progress."""
+    saved, expected = Checkpoint(folder), plain_shapes(weights.trained_rules)
+    if (found := saved.manifest.get("lora")) != (lora and _identity(lora, source)):
+        kind = f"adapters of {found['adapters']}" if found else "a whole model"
+        raise UserError(f"{folder} holds {kind}. Resume it with the same lora keys and the same model.path.")
+    if not lora and TrainingSource(folder).model != source.model:
+        raise UserError(f"The checkpoint {folder} holds another architecture than {source.folder}.")
+    for key, prefix in (("train.vision_tower", VISION), ("train.mtp_loss", MTP), ("algorithm.advantage", VALUE_HEAD)):
+        if saved.has(prefix) != any(name.startswith(prefix) for name in expected):
+            raise UserError(f"{key} is not what it was when {folder} was saved.")
+    if saved.shapes != expected:
+        raise UserError(f"The checkpoint {folder} holds other tensors than those that this run trains.")
+    saved.verify(dist.get_rank(), dist.get_world_size())
+    fill(weights.trained, saved.read, optimizer)
+    load_moments(saved, weights, optimizer)
+    return saved.manifest["progress"]
+
+
+def load_weights(source: Source, weights: Weights, optimizer: Optimizer, frozen_only: bool = False) -> None:
+    """Fill the weights that the source has."""
+    shards = [shard for shard in weights.shards if shard.rule.parameter not in weights.added]
+    if shards := [shard for shard in shards if not (frozen_only and shard.weight.requires_grad)]:
+        source.verify(dist.get_rank(), dist.get_world_size())
+        fill(shards, source.rows, optimizer)
+
+
+def fill(shards: Iterable[Shard], read: Reader, optimizer: Optimizer) -> None:
+    """The weights and their masters, which take the full precision of what is read."""
+    for shard in shards:
+        for start, block in shard.read(read):
             shard.weight.data.view(-1)[start : start + block.numel()] = block.reshape(-1)
             optimizer.assign(shard.weight, "master", block, start)
 
 
-def load_moments(checkpoint: TrainingSource, weights: Weights, optimizer: Optimizer) -> None:
+def load_moments(checkpoint: Checkpoint | TrainingSource, weights: Weights, optimizer: Optimizer) -> None:
     for state in STATES[1:]:
-        for shard in weights.shards:
+        for shard in weights.trained:
             for start, block in shard.read(partial(checkpoint.read, state=state)):
                 optimizer.assign(shard.weight, state, block, start)
     optimizer.steps = checkpoint.manifest["optimizer_steps"]
 
 
+def _identity(lora: Lora, source: Source) -> dict[str, str]:
+    return {"adapters": lora.description, "base": source.fingerprint()}
+
+
 def _own_work(weights: Weights) -> list[Shard]:
     """The parameters that this rank writes. Each goes to the rank with the least to write of those that hold it."""
-    own = {(shard.rule.parameter, shard.first_expert): shard for shard in weights.shards if not shard.is_copy}
+    own = {(shard.rule.parameter, shard.first_expert): shard for shard in weights.trained if not shard.is_copy}
     sizes: dict[tuple[str, int], int] = {}
     holders: dict[tuple[str, int], list[int]] = {}
     for rank, held in enumerate(from_all_ranks({key: shard.weight.numel() for key, shard in own.items()})):
@@ -89,7 +142,7 @@ def _own_work(weights: Weights) -> list[Shard]:
 def _write_state(path: Path, state: State, weights: Weights, optimizer: Optimizer, mine: list[Shard]) -> None:
     shapes = plain_shapes([rule for shard in mine for rule in shard.parts])
     writer = TensorWriter({path: {name: Spec("F32", shape) for name, shape in shapes.items()}})
-    for shard in (shard for shard in weights.shards if not shard.is_copy):
+    for shard in (shard for shard in weights.trained if not shard.is_copy):
         by_tp_rank = [own := optimizer.gather(shard.weight, state)]
         if shard.rule.split and shard.tp.size() > 1:
             by_tp_rank = [torch.empty_like(own) for _ in range(shard.tp.size())]

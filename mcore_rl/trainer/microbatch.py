@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 import torch
@@ -9,11 +10,13 @@ from megatron.core import parallel_state
 
 from mcore_rl.bridges.architecture import Architecture
 from mcore_rl.data.packer import pack
+from mcore_rl.data.prefixes import WORTHWHILE, Forest, Prefixes
 from mcore_rl.data.sample import Picture, Sample
 from mcore_rl.kernels.segments import Segments, to_device
+from mcore_rl.logs import log
 from mcore_rl.model.pack import Balance, Pack
 from mcore_rl.model.rope import RotaryTables
-from mcore_rl.recipe import ParallelConfig
+from mcore_rl.recipe import ParallelConfig, TrainConfig
 
 
 @dataclass
@@ -23,12 +26,14 @@ class MicroBatch:
     pack: Pack
     target_numbers: np.ndarray
     """The place of each of the pack's targets among all those of the batch."""
-    own: slice
-    """The run of them that this CP rank predicts, from `positions` among its tokens."""
+    own: slice | np.ndarray
+    """Those of them that this CP rank predicts, from `positions` among its tokens."""
     positions: torch.Tensor
     targets: torch.Tensor
     pictures: list[Picture]
     """With their starts in the whole pack."""
+    saved: int = 0
+    """The tokens that its samples have in common, and that it does not repeat."""
 
 
 def episode_numbers(samples: Sequence[Sample]) -> list[int]:
@@ -47,7 +52,9 @@ class Batcher:
         padded: bool,
         device: torch.device,
         multiple: int = 1,
+        train: TrainConfig | None = None,
     ) -> None:
+        self.train = train or TrainConfig(share_prefixes=False)
         self.model, self.parallel, self.budget, self.padded, self.device = model, parallel, budget, padded, device
         self.multiple = multiple * parallel.cp * (parallel.tp if parallel.sp else 1)
         self.rotary = RotaryTables(model, device)
@@ -58,79 +65,103 @@ class Batcher:
         self, samples: Sequence[Sample], balance_weight: float = 0.0, whole_episodes: bool = False
     ) -> list[MicroBatch]:
         """This rank's micro-batches of a batch that every rank holds whole."""
-        lengths = [len(sample) for sample in samples]
         units: dict[int, list[int]] = {}
         for index, unit in enumerate(episode_numbers(samples) if whole_episodes else range(len(samples))):
             units.setdefault(unit, []).append(index)
+        prefixes, ranks = self._prefixes(samples), self.parallel.dp or 1
+        total = int(prefixes.lengths.sum())
+        bundles = prefixes.bundles(list(units.values()), min(self.budget, total // ranks))
         packs = pack(
-            [sum(lengths[index] for index in unit) for unit in units.values()],
+            [prefixes.size(bundle) for bundle in bundles],
             self.budget,
-            ranks=self.parallel.dp or 1,
+            ranks=ranks,
             multiple=self.parallel.pp if self.parallel.vpp > 1 else 1,
             fewest=2 * self.parallel.pp if self.parallel.vpp > 1 else 1,  # with just pp, the stages deadlock
             padded=self.padded,
             attention_share=self.attention_share,
         )[parallel_state.get_data_parallel_rank()]
-        packs = [[index for unit in members for index in units[unit]] for members in packs]
+        packs = [[index for number in numbers for index in bundles[number]] for numbers in packs]
         first_target = np.cumsum([0, *(sample.num_targets for sample in samples)])
-        token_weight = balance_weight / (len(self.model.mixers) * max(1, sum(lengths)))
-        return [self._build([samples[i] for i in members], first_target[members], token_weight) for members in packs]
+        token_weight = balance_weight / (len(self.model.mixers) * max(1, total))
+        return [
+            self._build([samples[i] for i in members], prefixes.forest(members), first_target[members], token_weight)
+            for members in packs
+        ]
 
-    def _build(self, samples: list[Sample], first_targets: np.ndarray, token_weight: float) -> MicroBatch:
-        segments = self._segments([len(sample) for sample in samples])
+    def _prefixes(self, samples: Sequence[Sample]) -> Prefixes:
+        wanted = self.train.share_prefixes
+        found = Prefixes(samples, None if wanted is False else self.train.shortest_prefix)
+        if found.saving and (wanted or found.saving >= WORTHWHILE):
+            if not self.padded:
+                return found
+            _say_that_padding_cannot_share()
+        return Prefixes(samples, None)
+
+    def _build(self, samples: list[Sample], forest: Forest, firsts: np.ndarray, token_weight: float) -> MicroBatch:
+        """`firsts` has the number of each sample's first target in the batch."""
+        segments, leaves = self._segments(forest)
+        paths = [segments.paths[leaf][: len(sample)] for sample, leaf in zip(samples, leaves, strict=True)]
         total = int(segments.host_bounds[-1])
-        tokens, is_target, is_real = np.zeros(total, np.int64), np.zeros(total, bool), np.zeros(total, bool)
-        numbers, pictures = [np.zeros(0, np.int64)], []
-        positions = np.tile(segments.host_offsets, (3, 1))
-        for sample, start, first in zip(samples, segments.host_bounds, first_targets, strict=False):
-            span = slice(start, start + len(sample))
-            tokens[span], is_target[span], is_real[span] = sample.tokens, sample.loss_mask, True
+        tokens, positions = np.zeros(total, np.int64), np.zeros((3, total), np.int64)
+        predictors, targets, numbers = ([np.zeros(0, np.int64)] for _ in range(3))
+        pictures: dict[int, Picture] = {}
+        for sample, path, first in zip(samples, paths, firsts, strict=True):
+            tokens[path], positions[:, path] = sample.tokens, sample.positions()
+            predictors.append(path[:-1][sample.loss_mask[1:]])
+            targets.append(sample.tokens[sample.loss_mask])
             numbers.append(first + np.arange(sample.num_targets))
-            if sample.images:
-                positions[:, span] = sample.positions()
-                pictures += [replace(one, start=int(start + one.start)) for one in sample.images]
+            pictures |= {path[one.start]: replace(one, start=int(path[one.start])) for one in sample.images}
 
-        balance = None
-        if token_weight:
-            segment_of = np.arange(len(segments.lengths)).repeat(segments.lengths)
-            balance = Balance(
-                token_weights=to_device((is_real * token_weight).astype(np.float32), self.device),
-                segment_of=to_device(segment_of, self.device),
-            )
         cos, sin = self.rotary(to_device(positions, self.device))
-
+        balance = self._balance(segments, paths, token_weight) if token_weight else None
         share = total // self.parallel.cp
         start = share * parallel_state.get_context_parallel_rank()
-        predictors = np.flatnonzero(is_target) - 1
-        own = slice(*np.searchsorted(predictors, [start, start + share]))
+        places = np.concatenate(predictors) - start
+        own = slice(None) if self.parallel.cp == 1 else np.flatnonzero((places >= 0) & (places < share))
         return MicroBatch(
             tokens=to_device(tokens[None, start : start + share], self.device),
-            pack=Pack(segments=segments, cos=cos, sin=sin, balance=balance, routes=self._routes(samples, segments)),
+            pack=Pack(segments=segments, cos=cos, sin=sin, balance=balance, routes=self._routes(samples, paths, total)),
             target_numbers=np.concatenate(numbers),
             own=own,
-            positions=to_device(predictors[own] - start, self.device),
-            targets=to_device(tokens[predictors[own] + 1], self.device),
-            pictures=pictures,
+            positions=to_device(places[own], self.device),
+            targets=to_device(np.concatenate(targets)[own], self.device),
+            pictures=list(pictures.values()),
+            saved=sum(map(len, samples)) - sum(forest.lengths),
         )
 
-    def _routes(self, samples: list[Sample], segments: Segments) -> torch.Tensor | None:
-        given = [
-            (one.routes, at) for one, at in zip(samples, segments.host_bounds, strict=False) if one.routes is not None
-        ]
+    def _balance(self, segments: Segments, paths: list[np.ndarray], token_weight: float) -> Balance:
+        segment_of = np.arange(len(segments.lengths)).repeat(segments.lengths)
+        token_weights = np.zeros(len(segment_of), np.float32)
+        members = np.zeros((len(paths), len(segments.lengths)), np.float32)
+        for row, path in zip(members, paths, strict=True):
+            token_weights[path], row[segment_of[path]] = token_weight, 1
+        return Balance(
+            token_weights=to_device(token_weights, self.device),
+            segment_of=to_device(segment_of, self.device),
+            members=to_device(members, self.device),
+        )
+
+    def _routes(self, samples: list[Sample], paths: list[np.ndarray], total: int) -> torch.Tensor | None:
+        given = [(one.routes, path) for one, path in zip(samples, paths, strict=True) if one.routes is not None]
         if not given:
             return None
-        routes = np.full((segments.host_bounds[-1], *given[0][0].shape[1:]), -1, np.int16)
-        for own, start in given:
-            routes[start : start + len(own)] = own
+        routes = np.full((total, *given[0][0].shape[1:]), -1, np.int16)
+        for own, path in given:
+            routes[path[: len(own)]] = own
         return to_device(routes, self.device)
 
-    def _segments(self, lengths: list[int]) -> Segments:
-        """Padding makes the tokens divide among the ranks, and gives an empty micro-batch something to compute."""
-        multiple = self.multiple
-        if not lengths:
-            lengths = [multiple]
-        elif self.padded:
+    def _segments(self, forest: Forest) -> tuple[Segments, list[int]]:
+        """With padding, which divides the tokens among the ranks and gives an empty micro-batch some to compute."""
+        lengths, parents, leaves, multiple = forest.lengths, forest.parents, forest.leaves, self.multiple
+        if self.padded and lengths:
             lengths = [max(lengths) + -max(lengths) % multiple] * len(lengths)
-        elif padding := -sum(lengths) % multiple:
-            lengths = [*lengths, padding]
-        return Segments(tuple(lengths), self.device, self.padded)
+        elif padding := -sum(lengths) % multiple if lengths else multiple:
+            roots = parents.count(-1)
+            parents, leaves = ([number + (number >= roots) for number in numbers] for numbers in (parents, leaves))
+            lengths, parents = [*lengths[:roots], padding, *lengths[roots:]], [-1, *parents]
+        return Segments(tuple(lengths), self.device, self.padded, tuple(parents)), leaves
+
+
+@cache
+def _say_that_padding_cannot_share() -> None:
+    log.info("Samples begin alike, but padded micro-batches cannot share a prefix: each sample computes its own.")

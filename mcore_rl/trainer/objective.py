@@ -9,13 +9,17 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
-from mcore_rl.algorithms.loss import Loss
+from mcore_rl.algorithms.critic import value_loss
+from mcore_rl.algorithms.loss import CrossEntropy, Loss
 from mcore_rl.data.sample import Sample
 from mcore_rl.kernels.segments import to_device
 from mcore_rl.model.head import HeadTask, Scores
+from mcore_rl.recipe.schema import CriticConfig
 from mcore_rl.trainer.microbatch import MicroBatch, episode_numbers
 from mcore_rl.trainer.outcome import Outcome
 from mcore_rl.trainer.world import from_all_ranks
+
+Own = slice | torch.Tensor
 
 
 class Objective:
@@ -33,62 +37,91 @@ class Objective:
             if any(len(sample.target_data.get(name, ())) != sample.num_targets for sample in samples):
                 raise ValueError(f"target_data[{name!r}] must have one value for each target, in every sample.")
             self.data[name] = np.concatenate([sample.target_data.get(name, ()) for sample in samples])
+        self.tokens = sum(map(len, samples))
         self._sums: dict[str, list[torch.Tensor]] = defaultdict(list)
         self._scores: list[tuple[np.ndarray, torch.Tensor]] = []
+
+    @classmethod
+    def of_mtp(cls, samples: Sequence[Sample], weight: float) -> "Objective":
+        """The mean cross-entropy of the targets that have two tokens before them, times `weight`."""
+        objective = cls(samples, 1.0, CrossEntropy(), None)
+        counted = np.concatenate([np.zeros(0, bool), *(np.flatnonzero(one.loss_mask) > 1 for one in samples)])
+        objective.weights = (counted * weight / max(1, counted.sum())).astype(np.float32)
+        return objective
 
     def task(self, batch: MicroBatch) -> HeadTask:
         task = HeadTask(batch.positions, batch.targets, self.temperature)
         if self.loss is not None:
             task.token_wise = self.loss.token_wise
-            numbers = batch.target_numbers[batch.own] if task.token_wise else batch.target_numbers
-            weights = to_device(self.weights[numbers], batch.tokens.device)
-            data = {name: to_device(values[numbers], weights.device) for name, values in self.data.items()}
+            weights, data = self._inputs(batch, batch.own if task.token_wise else slice(None))
             if task.token_wise:
                 task.gradient = partial(self._gradient, weights, data)
             else:
-                task.gradient = partial(self._gradient_over_samples, weights, data, batch.own)
+                own = batch.own if isinstance(batch.own, slice) else to_device(batch.own, weights.device)
+                task.gradient = partial(self._gradient_over_samples, weights, data, own)
         return task
 
-    def record(self, batch: MicroBatch, scores: Scores) -> None:
-        self._scores.append((batch.target_numbers[batch.own], torch.stack(scores)))
+    def value_term(self, batch: MicroBatch, values: torch.Tensor, config: CriticConfig) -> torch.Tensor:
+        """The critic's part of the loss. Without `returns` it is a zero, as DDP waits for every weight's gradient."""
+        if "returns" not in self.data:
+            return 0 * values.sum()
+        weights, data = self._inputs(batch, batch.own)
+        losses, others = value_loss(values, data, config.clip)
+        self._report(others | {"vf_loss": losses}, weights, slice(None))
+        return config.loss_weight * (losses * weights).sum()
+
+    def record(self, batch: MicroBatch, scores: Scores, values: torch.Tensor | None = None) -> None:
+        rows = [*scores, *([] if values is None else [values.detach()])]
+        self._scores.append((batch.target_numbers[batch.own], torch.stack(rows)))
 
     def outcome(self, batches: Sequence[MicroBatch]) -> Outcome:
         """The same on every rank. It is the only point at which a pass waits for the GPU."""
         balances = [batch.pack.balance for batch in batches if batch.pack.balance]
         sums = {"router_loss": sum(float(loss) for balance in balances for loss in balance.losses.values())}
         scores = []
+        if parallel_state.get_model_parallel_group().rank() == parallel_state.get_context_parallel_rank() == 0:
+            sums["prefix_saved"] = sum(batch.saved for batch in batches) / max(1, self.tokens)
         if parallel_state.get_tensor_model_parallel_rank() == 0:
             sums |= {name: torch.stack(terms).double().sum().item() for name, terms in self._sums.items()}
             scores = [(numbers, values.cpu().numpy()) for numbers, values in self._scores]
 
         totals: Counter[str] = Counter()
-        table = np.full((2, self.counts.sum()), np.nan, dtype=np.float32)
+        has_values = False
+        table = np.full((3, self.counts.sum()), np.nan, dtype=np.float32)
         for rank_sums, rank_scores in from_all_ranks((sums, scores)):
             totals.update(rank_sums)
-            for numbers, values in rank_scores:
-                table[:, numbers] = values
-        logprobs, entropy = (np.split(row, np.cumsum(self.counts))[:-1] for row in table)
-        loss, router_loss = totals.pop("loss", 0.0), totals.pop("router_loss")
+            for numbers, rows in rank_scores:
+                table[: len(rows), numbers], has_values = rows, len(rows) == 3
+        logprobs, entropy, values = (np.split(row, np.cumsum(self.counts))[:-1] for row in table)
+        loss, router_loss, saved = (totals.pop(name, 0.0) for name in ("loss", "router_loss", "prefix_saved"))
         means = {
             name: total / (1 if name.endswith("loss") else max(1, table.shape[1])) for name, total in totals.items()
         }
-        return Outcome(logprobs, entropy, loss, router_loss, means)
+        return Outcome(logprobs, entropy, loss, router_loss, means, values=values * has_values, prefix_saved=saved)
+
+    def _inputs(self, batch: MicroBatch, chosen: slice | np.ndarray) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        numbers, device = batch.target_numbers[chosen], batch.tokens.device
+        data = {name: to_device(values[numbers], device) for name, values in self.data.items()}
+        return to_device(self.weights[numbers], device), data
+
+    def _report(self, terms: dict[str, torch.Tensor], weights: torch.Tensor, own: Own) -> None:
+        for name, values in terms.items():
+            values = values.detach() * weights if name.endswith("loss") else values.detach()
+            self._sums[name].append(values[own].float().sum())
 
     def _gradient(
-        self, weights: torch.Tensor, data: dict[str, torch.Tensor], run: slice, scores: Scores, own: slice = slice(None)
+        self, weights: torch.Tensor, data: dict[str, torch.Tensor], run: slice, scores: Scores, own: Own = slice(None)
     ) -> Scores:
         assert self.loss is not None
         with torch.enable_grad():
             inputs = [score.detach().requires_grad_() for score in scores]
             losses, others = self.loss(inputs[0], inputs[1], {name: values[run] for name, values in data.items()})
             gradients = torch.autograd.grad((losses * weights[run]).sum(), inputs, materialize_grads=True)
-        for name, values in {**others, "loss": losses}.items():
-            values = values.detach() * weights[run] if name.endswith("loss") else values.detach()
-            self._sums[name].append(values[own].float().sum())
+        self._report({**others, "loss": losses}, weights[run], own)
         return Scores(*(gradient[own] for gradient in gradients))
 
     def _gradient_over_samples(
-        self, weights: torch.Tensor, data: dict[str, torch.Tensor], own: slice, run: slice, scores: Scores
+        self, weights: torch.Tensor, data: dict[str, torch.Tensor], own: Own, run: slice, scores: Scores
     ) -> Scores:
         """A sample may span CP ranks. Each computes the loss on the whole pack, and keeps its own part."""
         whole = weights.new_zeros(2, len(weights))

@@ -61,7 +61,7 @@ class Optimizer:
         for share in self._shares.values():
             share.adam["step"].fill_(steps)
 
-    def step(self, lr: float) -> float:
+    def step(self, lr: float, critic_lr: float = 0.0) -> float:
         """Returns the gradient's norm before clipping. If that is not finite, nothing changes."""
         self._megatron.prepare_grads()
         for weight, share in self._shares.items():
@@ -74,7 +74,7 @@ class Optimizer:
             handles = [share.handle for share in self._shares.values()]
             torch.nn.utils.clip_grads_with_norm_(handles, self.train.clip_grad, torch.tensor(norm))
         for group in (group for adam in self._adams for group in adam.param_groups):
-            group["lr"] = lr
+            group["lr"] = critic_lr if group["critic"] else lr
         self._megatron.step_with_ready_grads()
         self._steps += 1
         return norm
@@ -116,16 +116,24 @@ class Optimizer:
 
     def _adopt(self, part: Any) -> None:
         """Use torch's fused AdamW whatever else is installed, so that the state has one form."""
-        decay = self.train.weight_decay  # Megatron leaves it to its scheduler to exempt vectors, by wd_mult
-        groups = [{"params": g["params"], "weight_decay": decay * g["wd_mult"]} for g in part.optimizer.param_groups]
+        weights = [weight for group in part.model_float16_groups + part.model_fp32_groups for weight in group]
+        masters = [master for group in part.shard_fp32_from_float16_groups + part.shard_fp32_groups for master in group]
+        critics = {master for weight, master in zip(weights, masters, strict=True) if hasattr(weight, "critic")}
+        groups = [
+            {
+                "params": [master for master in group["params"] if (master in critics) == critic],
+                "weight_decay": self.train.weight_decay * group["wd_mult"],  # which exempts vectors
+                "critic": critic,
+            }
+            for group in part.optimizer.param_groups
+            for critic in (False, True)
+        ]
         betas = (self.train.betas[0], self.train.betas[1])
         on_host = self.train.optimizer_on_host
         adam = part.optimizer = (HostAdamW if on_host else torch.optim.AdamW)(
             groups, betas=betas, eps=self.train.eps, fused=True
         )
         self._adams.append(adam)
-        weights = [weight for group in part.model_float16_groups + part.model_fp32_groups for weight in group]
-        masters = [master for group in part.shard_fp32_from_float16_groups + part.shard_fp32_groups for master in group]
         for weight, master in zip(weights, masters, strict=True):
             # Each gets its own step tensor. With a shared one, Adam would count a step once per parameter.
             adam.state[master] = {"step": master.new_zeros(())}

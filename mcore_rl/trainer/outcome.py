@@ -15,3 +15,9 @@ class Outcome:
     """Already weighted, and not part of `loss`."""
     means: dict[str, float] = field(default_factory=dict)
     """The loss's other values, averaged over all targets; those named `..._loss` are weighted like it."""
+    mtp_loss: float = 0.0
+    """Weighted like `router_loss`, and apart from `loss` too."""
+    values: list[np.ndarray] = field(default_factory=list)
+    """The critic's, if there is one: for each sample, the value before each target."""
+    prefix_saved: float = 0.0
+    """The share of the batch's tokens that shared prefixes spared."""

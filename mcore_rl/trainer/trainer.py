@@ -1,6 +1,5 @@
 """One model in training, spread over all ranks."""
 
-from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -14,19 +13,24 @@ import torch.distributed as dist
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
+from mcore_rl.additions import choose_lora
 from mcore_rl.algorithms.loss import CrossEntropy, Loss
-from mcore_rl.bridges.export import write_hugging_face
+from mcore_rl.bridges.families.blocks import DRAFTER, value_head
 from mcore_rl.bridges.formats import open_model
-from mcore_rl.bridges.source import VISION, Source
-from mcore_rl.bridges.training_format import TrainingSource
+from mcore_rl.bridges.rules import plain_shapes
+from mcore_rl.bridges.source import Source
 from mcore_rl.data.sample import Sample
-from mcore_rl.errors import RunError, UserError
+from mcore_rl.errors import UserError
 from mcore_rl.kernels.choice import describe_kernels
 from mcore_rl.model.build import build_chunks, megatron_config
+from mcore_rl.model.lora import add_adapters, switched_off
+from mcore_rl.model.mtp import sum_embedding_gradients
 from mcore_rl.patches import packed_batches
 from mcore_rl.recipe import Recipe
 from mcore_rl.trainer import world
-from mcore_rl.trainer.checkpoint import load_moments, load_weights, save_checkpoint
+from mcore_rl.trainer.checkpoint import fill, load_checkpoint, load_weights, save_checkpoint
+from mcore_rl.trainer.export import export_adapter, export_model
+from mcore_rl.trainer.heads import Heads, add_heads
 from mcore_rl.trainer.memory import Offloader, Reference, explaining_memory, inputs_on_host
 from mcore_rl.trainer.microbatch import Batcher, MicroBatch
 from mcore_rl.trainer.objective import Objective
@@ -39,7 +43,7 @@ from mcore_rl.trainer.weights import NamedTensors, Weights
 class Trainer:
     """Every rank makes the same calls with the same arguments, the whole batch included, and gets the same results.
 
-    It reads `model`, `parallel`, `train` and `data.layout` of the recipe. A process has one Trainer at a time.
+    It reads the recipe's `model`, `parallel`, `train`, `lora`, `critic` and `data.layout`. A process has one at a time.
     """
 
     @explaining_memory()
@@ -57,23 +61,27 @@ class Trainer:
             raise UserError("model.backend=te needs a GPU. Use native: checkpoints are the same.")
         layout = packed_batches.apply(recipe.data.layout, self.device)
         self.kernels = describe_kernels(self.model, self.device, self.dtype, layout)
-        budget = recipe.train.tokens_per_microbatch
-        self._batcher = Batcher(
-            self.model, self.parallel, budget, layout == "padded", self.device, 16 if recipe.model.fp8 else 1
-        )
+        sizes = recipe.train.tokens_per_microbatch, layout == "padded", self.device, 16 if recipe.model.fp8 else 1
+        self._batcher = Batcher(self.model, self.parallel, *sizes, recipe.train)
 
         config = megatron_config(self.model, self.parallel, self.dtype, recipe.train.recompute, recipe.model.fp8)
         chunks = build_chunks(self.model, self.parallel, config, recipe.model.backend)
         self.sight = Sight(recipe, self.source, self.device, self.parallel.sp and self.parallel.tp > 1)
         self.sight.attach(chunks[0])
-        self.weights = Weights(chunks, self.source)
+        self.lora = choose_lora(recipe.lora, self.source.rules)
+        self._adapters = [one for chunk in chunks for one in add_adapters(chunk, self.lora)] if self.lora else []
+        added = add_heads(chunks, recipe, self.source) + (self.lora.rules if self.lora else [])
+        self.weights = Weights(chunks, self.source, added)
+        self._reference: Reference | None = None
         for shard in self.weights.shards:
             shard.weight.frozen = recipe.train.freeze_router and ".router." in shard.rule.parameter  # type: ignore
         self._overlap = self.parallel.overlap and (self.parallel.dp or 1) * self.parallel.cp > 1
         self._chunks = self._distribute(chunks, config)
         self.optimizer = Optimizer(self._chunks, recipe.train, self.dtype, self._overlap)
+        load_weights(self.source, self.weights, self.optimizer, frozen_only=checkpoint is not None)
         if checkpoint is None:
-            load_weights(self.source, self.weights, self.optimizer)
+            new = [shard for shard in self.weights.shards if shard.rule.parameter in self.weights.added]
+            fill(new, self._initial, self.optimizer)
         else:
             self.load(checkpoint)
 
@@ -94,24 +102,33 @@ class Trainer:
         return self._run(samples, Objective(samples, temperature, loss or CrossEntropy(), weights), balance)
 
     @torch.no_grad()
+    def score(self, samples: Sequence[Sample], temperature: float = 1.0) -> Outcome:
+        """The log-probabilities, entropies and values, without a gradient."""
+        return self._run(samples, Objective(samples, temperature, None, None))
+
     def logprobs(self, samples: Sequence[Sample], temperature: float = 1.0) -> list[np.ndarray]:
         """For each sample, the log-probability of each target."""
-        return self._run(samples, Objective(samples, temperature, None, None)).logprobs
+        return self.score(samples, temperature).logprobs
 
     def set_reference(self, source: Source) -> None:
         """Keep a second model's weights, in host memory, for `reference_logprobs`."""
-        self._reference = Reference(self.weights.shards, source)
+        own = {rule.parameter for rule in self.source.rules if not rule.parameter.startswith(DRAFTER)}
+        shards = [shard for shard in self.weights.shards if shard.rule.parameter in own]
+        self._reference = None if self.lora and source is self.source else Reference(shards, source)
 
     def reference_logprobs(self, samples: Sequence[Sample], temperature: float = 1.0) -> list[np.ndarray]:
+        """With LoRA the adapters are off, so that the base model needs no `set_reference`."""
+        if not (self._reference or self.lora):
+            raise ValueError("There is no reference. Call set_reference first.")
         self._await_weights()
-        with self._reference.swapped_in():
+        with self._reference.swapped_in() if self._reference else nullcontext(), switched_off(self._adapters):
             return self.logprobs([replace(sample, routes=None) for sample in samples], temperature)
 
     @explaining_memory()
     def step(self, lr: float | None = None) -> float:
         """Update the weights. Returns the gradient's norm before clipping; if not finite, the step is skipped."""
         self._await_weights()
-        norm = self.optimizer.step(self.recipe.train.lr if lr is None else lr)
+        norm = self.optimizer.step(self.recipe.train.lr if lr is None else lr, self.recipe.critic.lr)
         for chunk in self._chunks if self._overlap else ():
             chunk.start_param_sync()  # the next forward pass waits for each bucket as it needs it
         return norm
@@ -119,38 +136,37 @@ class Trainer:
     def export_weights(self, held: Held | None = None) -> NamedTensors:
         """The weights, or something that the optimizer holds for them, whole and under plain Hugging Face names.
 
-        A tensor may be a view of the trainer's own memory: copy what has to outlast the next step.
+        The weights are the model's, with adapters merged. The optimizer holds only what is trained, adapters and
+        value head included. A tensor may be a view of the trainer's memory: copy what has to outlast the next step.
         """
         self._await_weights()
-        return self.weights.stream(held and partial(self.optimizer.gather, held=held))
+        if held:
+            return self.weights.stream(partial(self.optimizer.gather, held=held), self.weights.trained_rules)
+        tensors = self.weights.stream(rules=self.source.rules)
+        if not (lora := self.lora):
+            return tensors
+        factors = dict(self.weights.stream(rules=lora.rules))
+        return ((name, lora.merge(name, 0, tensor, factors).to(tensor.dtype)) for name, tensor in tensors)
 
     def export(self, folder: str | Path) -> None:
         """Write a Hugging Face folder with all of the source's tensors and files."""
-        parts = ((name, 0, tensor) for name, tensor in self.export_weights("master"))
-        try:
-            if self.rank == 0:
-                write_hugging_face(self.source, Path(folder), parts, self.dtype)
-        except OSError as error:
-            raise RunError(f"Could not write {folder}: {error}.") from None
-        deque(parts, maxlen=0)
-        world.from_all_ranks(None)
+        export_model(Path(folder), self.export_weights("master"), self.source, self.dtype, self.lora)
+
+    def export_adapter(self, folder: str | Path) -> None:
+        """Write the adapters, in fp32, as a folder that PEFT loads."""
+        if not self.lora:
+            raise ValueError("There are no adapters. Set lora.rank.")
+        export_adapter(Path(folder), self.export_weights("master"), self.source, self.recipe.model.path, self.lora)
 
     def save(self, folder: str | Path, progress: dict[str, Any] | None = None) -> None:
         """Write a training checkpoint. `progress` is any JSON that `load` should return."""
         self._await_weights()
-        save_checkpoint(Path(folder), self.weights, self.optimizer, self.source, self.dtype, progress or {})
+        save_checkpoint(Path(folder), self.weights, self.optimizer, self.source, self.dtype, progress or {}, self.lora)
 
     def load(self, folder: str | Path) -> dict[str, Any]:
         """Take weights and optimizer state from a training checkpoint of any layout."""
-        saved = TrainingSource(Path(folder))
-        if saved.model != self.model:
-            raise UserError(f"The checkpoint {folder} holds another architecture than {self.source.folder}.")
-        if any(name.startswith(VISION) for name in saved.trained) != self.sight.trained:
-            raise UserError(f"train.vision_tower is not what it was when {folder} was saved.")
         self._await_weights()
-        load_weights(saved, self.weights, self.optimizer)
-        load_moments(saved, self.weights, self.optimizer)
-        return saved.manifest["progress"]
+        return load_checkpoint(Path(folder), self.weights, self.optimizer, self.source, self.lora)
 
     def offload(self) -> None:
         """Leave only the weights on the GPU. Until `onload`, the trainer can score, save and export, but not train."""
@@ -171,6 +187,11 @@ class Trainer:
         buffers = [buffer for chunk in self._chunks for buffer in chunk.buffers + chunk.expert_parallel_buffers]
         return Offloader(self.optimizer.own_tensors(), [buffer.grad_data for buffer in buffers], self.device)
 
+    def _initial(self, name: str, start: int, stop: int) -> torch.Tensor:
+        if self.lora and name in self.lora.shapes:
+            return self.lora.initial(name, start, stop, self.recipe.train.seed)
+        return torch.zeros(plain_shapes(value_head(self.model))[name])
+
     def _distribute(self, chunks: list[Any], config: Any) -> list[Any]:
         options = DistributedDataParallelConfig(
             use_distributed_optimizer=True,
@@ -180,10 +201,15 @@ class Trainer:
         )
         wrapped = [DistributedDataParallel(config, options, chunk) for chunk in chunks]
         # Without the count of tokens, Megatron leaves the gradient's scale alone.
-        config.finalize_model_grads_func = lambda model, _tokens, **options: finalize_model_grads(model, **options)
+        config.finalize_model_grads_func = lambda model, _tokens, **options: self._finish_gradients(model, **options)
         if self._overlap:
             config.no_sync_func = [chunk.no_sync for chunk in wrapped] if len(wrapped) > 1 else wrapped[0].no_sync
         return wrapped
+
+    def _finish_gradients(self, chunks: list[Any], **options: Any) -> None:
+        finalize_model_grads(chunks, **options)
+        if self.recipe.train.mtp_loss:
+            sum_embedding_gradients([chunk.module for chunk in chunks])
 
     def _await_weights(self) -> None:
         for chunk in self._chunks if self._overlap else ():
@@ -198,8 +224,10 @@ class Trainer:
                 raise ValueError(f"A sample has token ids outside the model's 0 to {self.model.vocab_size - 1}.")
         whole_episodes = objective.loss is not None and not objective.loss.token_wise
         batches = self._batcher(samples, balance_weight, whole_episodes)
+        mtp_weight = self.recipe.train.mtp_loss if objective.loss else 0.0
+        drafts = Objective.of_mtp(samples, mtp_weight) if mtp_weight else None
         get_forward_backward_func()(
-            forward_step_func=partial(self._forward, objective),
+            forward_step_func=partial(self._forward, Heads(self.recipe, objective, drafts)),
             data_iterator=[iter(batches) for _ in self._chunks],
             model=self._chunks,
             num_microbatches=len(batches),
@@ -207,16 +235,11 @@ class Trainer:
             micro_batch_size=1,
             forward_only=objective.loss is None,
         )
-        return objective.outcome(batches)
+        return replace(objective.outcome(batches), mtp_loss=drafts.outcome([]).loss if drafts else 0.0)
 
-    def _forward(self, objective: Objective, batches: Iterator[MicroBatch], chunk: Any) -> tuple[torch.Tensor, Any]:
+    def _forward(self, heads: Heads, batches: Iterator[MicroBatch], chunk: Any) -> tuple[torch.Tensor, Any]:
         batch = next(batches)
-
-        def head(hidden_states: torch.Tensor, output_layer: Any, output_weight: Any, **_: Any) -> torch.Tensor:
-            carrier, scores = output_layer(hidden_states, output_weight, objective.task(batch))
-            objective.record(batch, scores)
-            return carrier
-
+        head = partial(heads, chunk.module, batch)
         embedded = self.sight.embed(chunk.module, batch.tokens, batch.pictures)
         with inputs_on_host(self.model.hidden_size) if self.recipe.train.recompute == "offload" else nullcontext():
             output = chunk(batch.tokens, None, None, embedded, packed_seq_params=batch.pack, output_processor=head)

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
+from mcore_rl.bridges.families.blocks import DRAFTER
 from mcore_rl.bridges.rules import Reader, Rule
 from mcore_rl.bridges.source import Source
 from mcore_rl.bridges.tensor_files import BUCKET_BYTES
@@ -27,7 +28,7 @@ class Shard:
     tp: dist.ProcessGroup
     first_expert: int
     is_copy: bool
-    """The last stage's copy of a tied embedding: it is read like the original, and never written out."""
+    """The last stage's copy of the embedding: it is read like the original, and never written out."""
 
     @property
     def parts(self) -> list[Rule]:
@@ -55,8 +56,10 @@ def assemble(rule: Rule, by_tp_rank: Sequence[torch.Tensor], first_expert: int) 
 class Weights:
     """Built before DDP, which lays parameters out by dtype: it turns those that must stay precise into fp32."""
 
-    def __init__(self, chunks: Sequence[Any], source: Source) -> None:
-        self.rules = {rule.parameter: rule for rule in source.rules}
+    def __init__(self, chunks: Sequence[Any], source: Source, added: Sequence[Rule] = ()) -> None:
+        """`added` are the rules of tensors that the source does not have."""
+        self.rules = {rule.parameter: rule for rule in (*source.rules, *added)}
+        self.added = {rule.parameter for rule in added}
         self.shards = [
             self._match(name, weight, source) for chunk in chunks for name, weight in global_parameters(chunk)
         ]
@@ -64,29 +67,43 @@ class Weights:
         # For each parameter and first expert, a rank that holds each TP shard.
         self._holders: dict[str, dict[int, dict[int, int]]] = {name: {} for name in self.rules}
         self._forms: dict[str, tuple[torch.Size, torch.dtype]] = {}
+        self._trained: set[str] = set()
         own = {
             name: (
                 shard.first_expert,
                 shard.tp.rank() if shard.rule.split else 0,
                 shard.weight.shape,
                 shard.weight.dtype,
+                shard.weight.requires_grad,
             )
             for name, shard in self._originals.items()
         }
         for rank, held in enumerate(from_all_ranks(own)):
-            for name, (first_expert, tp_rank, shape, dtype) in held.items():
+            for name, (first_expert, tp_rank, shape, dtype, trained) in held.items():
                 self._holders[name].setdefault(first_expert, {}).setdefault(tp_rank, rank)
                 self._forms[name] = (shape, dtype)
+                self._trained |= {name} if trained else set()
         if unused := set(self.rules) - set(self._forms):
             raise RuntimeError(f"The bridge has rules for parameters that the model lacks: {sorted(unused)}")
 
-    def stream(self, fetch: Callable[[torch.Tensor], torch.Tensor] | None = None) -> NamedTensors:
-        """Every tensor of the model on every rank, one parameter at a time. All ranks must run through it together.
+    @property
+    def trained(self) -> list[Shard]:
+        return [shard for shard in self.shards if shard.weight.requires_grad]
+
+    @property
+    def trained_rules(self) -> list[Rule]:
+        """Of all ranks."""
+        return [rule for name, rule in self.rules.items() if name in self._trained]
+
+    def stream(
+        self, fetch: Callable[[torch.Tensor], torch.Tensor] | None = None, rules: Sequence[Rule] | None = None
+    ) -> NamedTensors:
+        """Every tensor, or those of `rules`, on every rank, a parameter at a time. All ranks run through it together.
 
         `fetch` gives an fp32 tensor to send in place of a parameter, such as its master or its gradient.
         """
-        for name, rule in self.rules.items():
-            shape, dtype = self._forms[name]
+        for rule in self.rules.values() if rules is None else rules:
+            shape, dtype = self._forms[name := rule.parameter]
             own = None
             if shard := self._originals.get(name):
                 own = fetch(shard.weight) if fetch else shard.weight.detach()
@@ -104,7 +121,7 @@ class Weights:
                 yield from assemble(rule, by_tp_rank, first_expert)
 
     def _match(self, name: str, weight: torch.nn.Parameter, source: Source) -> Shard:
-        is_copy = name == "output_layer.weight" and source.model.tied_head
+        is_copy = name == DRAFTER + EMBEDDING or (name == "output_layer.weight" and source.model.tied_head)
         rule = self.rules[EMBEDDING if is_copy else name]
         if rule.experts:
             tp = parallel_state.get_expert_tensor_parallel_group()

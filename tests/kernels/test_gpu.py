@@ -1,17 +1,21 @@
 """The libraries' kernels, outputs and gradients, against the references in fp32."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from mcore_rl.errors import UserError
-from mcore_rl.kernels import attention, delta_rule, products
+from mcore_rl.kernels import attention, convolution, delta_rule, products
 from mcore_rl.kernels.choice import check_delta_rule
 from mcore_rl.kernels.segments import Segments
 from mcore_rl.patches.weight_gradients import add_weight_gradient
 
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 SEGMENTS = Segments((1, 3, 65, 300), torch.device("cuda"))
+FOREST = Segments((200, 1, 65, 3, 64, 2, 34), torch.device("cuda"), parents=(-1, -1, 0, 0, 1, 3, 5))
+both = pytest.mark.parametrize("segments", [SEGMENTS, FOREST], ids=["plain", "forest"])
 
 
 def random(*shape):
@@ -31,18 +35,41 @@ def assert_near(function, inputs, *rest):
 
 
 @gpu
-def test_delta_rule():
-    """Fault 5."""
+@both
+@pytest.mark.parametrize("flash_qla", ["1", "0"])
+def test_delta_rule(segments, flash_qla, monkeypatch):
+    """Fault 5. The decay is slow, so that much of a parent's gradient comes from its children."""
+    monkeypatch.setenv("FLA_FLASH_QLA", flash_qla)
     query, key = (F.normalize(random(369, 16, 128), dim=-1) for _ in range(2))
-    gates = -0.1 * random(369, 16).float().abs(), random(369, 16).float().sigmoid()
-    assert_near(delta_rule.delta_rule, [query, key, random(369, 16, 128), *gates], SEGMENTS)
+    gates = -0.01 * random(369, 16).float().abs(), random(369, 16).float().sigmoid()
+    assert_near(delta_rule.delta_rule, [query, key, random(369, 16, 128), *gates], segments)
 
 
 @gpu
 @pytest.mark.parametrize("long", [300, attention.LONG])
-def test_attention(long, monkeypatch):
+@both
+def test_attention(segments, long, monkeypatch):
     monkeypatch.setattr(attention, "LONG", long)
-    assert_near(attention.attention, [random(369, heads, 256) for heads in (8, 2, 2)], SEGMENTS)
+    assert_near(attention.attention, [random(369, heads, 256) for heads in (8, 2, 2)], segments)
+
+
+@gpu
+def test_convolution_across_forks():
+    assert_near(convolution.conv_silu, [random(369, 16, 128), random(2048, 4)], FOREST, True)
+
+
+@gpu
+def test_the_delta_rule_never_waits_for_the_gpu():
+    def run():
+        inputs = [random(369, 16, 128).requires_grad_() for _ in range(3)]
+        delta_rule.delta_rule(*inputs, *torch.zeros(2, 369, 16, device="cuda"), replace(FOREST)).sum().backward()
+
+    run()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        run()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 @gpu

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from mcore_rl.kernels import convolution, norm, rotary, softmax, swiglu
+from mcore_rl.kernels.sections import sections
 from mcore_rl.kernels.segments import Segments
 from mcore_rl.kernels.triton import softmax as fast_softmax
 from mcore_rl.kernels.triton.convolution import ConvSilu
@@ -62,6 +63,22 @@ def test_norm(zero_centred, monkeypatch):
         random(96),
         sliced(37, 3, 96),
     )
+
+
+def test_kernels_write_into_the_gradient_of_a_split_projection():
+    segments, shapes = Segments((3, 70), DEVICE), [(2, 16), (3,), (2, 16)]
+
+    def fast(x, filters, weight):
+        first, middle, gate = sections(x, shapes)
+        mixed = ConvSilu.apply(first, filters, segments.offsets, None) * middle.sum() + first
+        return RmsNorm.apply(mixed, weight, gate, 1e-3, False)
+
+    def reference(x, filters, weight):
+        first, gate = x[:, :32].unflatten(1, (2, 16)), x[:, 35:].unflatten(1, (2, 16))
+        mixed = convolution.reference(first, filters, segments, False) * x[:, 32:35].sum() + first
+        return norm.reference(mixed, weight, 1e-3, False, gate)
+
+    assert_same(fast, reference, random(73, 67) / 9, random(32, 4), random(16))
 
 
 def test_swiglu():

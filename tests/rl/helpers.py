@@ -69,16 +69,18 @@ def prompt(**fields):
     return Prompt(**{"row": 0, "origin": "rows.jsonl, line 1", "tokens": [1], "messages": []} | fields)
 
 
-def running(settings):
+def running(settings, gpus=0):
     """For a fixture: a run's trainer and engines, started but not stepped."""
-    setup = check_run(load_recipe(None, settings.split()), gpus=0)
+    setup = check_run(load_recipe(None, settings.split()), gpus)
     setup.job.resume()
     setup.job.folder.path.mkdir()
     stack = AsyncExitStack()
-    with cluster.connected(None), asyncio.Runner() as runner:
+    with cluster.connected(None, gpus), asyncio.Runner() as runner:
         trainers, engines, player = runner.run(stack.enter_async_context(setup.started()))
-        yield SimpleNamespace(run=runner.run, job=setup.job, trainers=trainers, engines=engines, player=player)
-        runner.run(stack.aclose())
+        try:
+            yield SimpleNamespace(run=runner.run, job=setup.job, trainers=trainers, engines=engines, player=player)
+        finally:
+            runner.run(stack.aclose())
 
 
 def in_trainer(rig, function):

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from mcore_rl.toy.model import toy_config, write_toy
+from tests.helpers import stored_tensors
 from tests.rl.helpers import HERE, Command, in_trainer, lines, running
-from tests.rl.test_runs import tensors
 
 EXAMPLES = HERE.parents[1] / "examples"
 
@@ -50,7 +50,7 @@ def gap(rig, samples):
 def test_sft_trains_and_exports_the_tower(folder):
     losses = [line["train/loss"] for line in lines(folder / "sft" / "metrics.jsonl")]
     assert losses[-1] < losses[0] / 2
-    before, after = tensors(folder / "toy"), tensors(folder / "sft" / "hf")
+    before, after = stored_tensors(folder / "toy"), stored_tensors(folder / "sft" / "hf")
     assert before.keys() == after.keys()
     assert not any(before[name].float().equal(after[name].float()) for name in before if ".visual." in name)
 

@@ -7,11 +7,11 @@ import signal
 import socket
 import subprocess
 import sys
+from statistics import fmean
 
 import pytest
 import torch
 import yaml
-from safetensors.torch import load_file
 
 from mcore_rl.data.order import RowOrder
 from mcore_rl.reference import quiet_transformers
@@ -19,6 +19,7 @@ from mcore_rl.rollout.cluster import LOOPBACK, QUIET, is_loopback
 from mcore_rl.toy.model import toy_config, write_toy
 from mcore_rl.toy.task import LEARNER, recipes, write_task
 from mcore_rl.toy.tokenizer import CHAT_TEMPLATE
+from tests.helpers import assert_identical, stored_tensors
 from tests.rl.helpers import HERE, Command, lines
 
 REWARD = "val-core/default/reward/mean@1"
@@ -28,10 +29,6 @@ def assert_learnt(run):
     metrics = lines(run / "metrics.jsonl")
     assert metrics[-1][REWARD] > json.loads((run / "validation-before.json").read_text())[REWARD] + 0.2
     return metrics
-
-
-def tensors(folder):
-    return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +64,7 @@ def test_tensorboard_has_the_same_figures(demo):
 
 def test_transformers_and_vllm_load_the_trained_export(demo):
     source, export = demo[0] / "toy", demo[0] / "rl" / "hf"
-    assert tensors(export).keys() == tensors(source).keys()
+    assert stored_tensors(export).keys() == stored_tensors(source).keys()
     tokens = lines(demo[0] / "rl" / "rollouts" / "step-30.jsonl")[0]["tokens"]
     served = subprocess.run(
         [sys.executable, HERE / "serve.py", export, json.dumps(tokens[:17])], capture_output=True, text=True
@@ -214,3 +211,28 @@ def test_what_cannot_work_is_refused_before_anything_starts(demo, tmp_path, caps
     assert main(["rl", str(demo[0] / "rl.yaml"), f"output={tmp_path}/run", setting]) == 2
     assert message in capsys.readouterr().err
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.full
+def test_a_toy_learns_with_ppo_and_its_critic_explains_the_returns(demo, tmp_path):
+    """It is stopped after the critic's warm-up, and resumed on another layout."""
+    common = [demo[0] / "rl.yaml", f"output={tmp_path}", "algorithm.advantage=gae", "algorithm.gae_lambda=0.95"]
+    common += ["critic.warmup_steps=5", "critic.lr=3e-3", "rollout.n=2", "train.batch_size=32", "train.mtp_loss=0.1"]
+    Command("rl", *common, "train.steps=5", "parallel.dp=2").finish()
+    assert_identical(*(stored_tensors(run / "hf") for run in (tmp_path, demo[0] / "sft")))
+    Command("rl", *common, "train.steps=50", "algorithm.resample=max_random").finish()
+    metrics = assert_learnt(tmp_path)
+    explained = [line["critic/vf_explained_var"] for line in metrics]
+    assert explained[0] < 0.01 and fmean(explained[-20:]) > 0.3
+    assert metrics[-1]["actor/mtp_loss"] < metrics[0]["actor/mtp_loss"] - 1
+
+
+@pytest.mark.full
+def test_a_toy_learns_with_lora_and_vllm_follows(demo, tmp_path):
+    settings = [f"output={tmp_path}", "lora.rank=8", "train.lr=1e-3", "algorithm.kl_coef=0.001"]
+    Command("rl", demo[0] / "rl.yaml", *settings, "train.shortest_prefix=4").finish()
+    metrics = assert_learnt(tmp_path)
+    assert max(line["rollout/logprob_diff_mean"] for line in metrics) < 0.05
+    assert metrics[0]["actor/kl_loss"] < 1e-6 < 1e-2 < metrics[-1]["actor/kl_loss"]
+    assert metrics[0]["perf/prefix_saved"] > 0.5
+    assert (tmp_path / "adapter" / "adapter_model.safetensors").exists()

@@ -84,7 +84,7 @@ def flip_a_bit(path):
 
 
 def from_the_future(path):
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 3}))
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def from_the_future(path):
         ("source/config.json", lambda path: path.unlink(), "source/config.json is missing"),
         ("checkpoint.json", lambda path: path.unlink(), "checkpoint.json is missing"),
         ("checkpoint.json", lambda path: path.write_text("{"), "is damaged"),
-        ("checkpoint.json", from_the_future, "has checkpoint format 2"),
+        ("checkpoint.json", from_the_future, "has checkpoint format 3"),
         ("..", lambda path: shutil.rmtree(path.resolve()), "checkpoints of the run"),
     ],
 )

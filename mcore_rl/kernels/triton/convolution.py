@@ -37,7 +37,7 @@ def _forward(
 
 @triton.jit(do_not_specialize=["count"])
 def _backward(
-    X, W, OFFSETS, DY, DX, DW, count, token_stride, head_stride,
+    X, W, OFFSETS, DY, DX, DW, count, token_stride, head_stride, dx_stride,
     EPS: tl.constexpr, D: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr, RUN: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """One warp walks along its tokens with the last K in registers, so each value is read and written once."""
@@ -70,7 +70,7 @@ def _backward(
             summed += (by_taps[lag] + counted * seen[lag],)
         window, by_window, by_taps = seen, by_seen, summed
         done = token - (K - 1)
-        tl.store(DX + done * channels + own, by_seen[K - 1], inside & (done >= first) & (done < count))
+        tl.store(DX + done * dx_stride + own, by_seen[K - 1], inside & (done >= first) & (done < count))
     for lag in tl.static_range(K):
         tl.store(DW + (tl.program_id(0) * K + K - 1 - lag) * channels + own, by_taps[lag], inside)
 
@@ -80,6 +80,7 @@ class ConvSilu(torch.autograd.Function):
     def forward(
         ctx: Any, x: torch.Tensor, weight: torch.Tensor, offsets: torch.Tensor, eps: float | None
     ) -> torch.Tensor:
+        ctx.home = getattr(x, "gradient_home", None)
         x, y = dense_heads(x), torch.empty(x.shape, dtype=x.dtype, device=x.device)
         taps = weight.T.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
         count, heads, size = x.shape
@@ -93,7 +94,8 @@ class ConvSilu(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None, None]:
         x, taps, offsets = ctx.saved_tensors
         (count, heads, size), by_y = x.shape, gradients[0].contiguous()
-        by_x, parts = torch.empty_like(by_y), torch.empty(triton.cdiv(count, RUN), *taps.shape, device=x.device)
-        sizes = size, len(taps), triton.next_power_of_2(size), RUN, STAGES
-        _backward[len(parts), heads](x, taps, offsets, by_y, by_x, parts, *ctx.places, ctx.eps, *sizes, num_warps=1)
+        by_x = ctx.home() if ctx.home else torch.empty_like(by_y)
+        parts = torch.empty(triton.cdiv(count, RUN), *taps.shape, device=x.device)
+        sizes = by_x.stride(0), ctx.eps, size, len(taps), triton.next_power_of_2(size), RUN, STAGES
+        _backward[len(parts), heads](x, taps, offsets, by_y, by_x, parts, *ctx.places, *sizes, num_warps=1)
         return by_x, parts.sum(0).T, None, None

@@ -35,7 +35,7 @@ def _forward(
 
 @triton.jit(do_not_specialize=["count"])
 def _backward(
-    X, W, G, DY, DX, DW, DG, count, x_token, x_head, g_token, g_head, eps,
+    X, W, G, DY, DX, DW, DG, dg_token, count, x_token, x_head, g_token, g_head, eps,
     H: tl.constexpr, D: tl.constexpr, OFFSET: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     columns = tl.arange(0, WIDTH)[None, :]
@@ -50,7 +50,9 @@ def _backward(
         unit = x * scale
         if G is not None:
             silu, slope = silu_and_slope(_rows(G, rows, columns, inside, H, g_token, g_head))
-            tl.store(DG + dense, by_y * unit * weight * slope, inside)
+            tl.store(
+                DG + (rows // H * dg_token + rows % H * D)[:, None] + columns, by_y * unit * weight * slope, inside
+            )
             by_y *= silu
         by_weight += by_y * unit
         by_unit = by_y * weight
@@ -84,6 +86,7 @@ class RmsNorm(torch.autograd.Function):
         ctx: Any, x: torch.Tensor, weight: torch.Tensor, gate: torch.Tensor | None, eps: float, zero_centred: bool
     ) -> torch.Tensor:
         y = torch.empty(x.shape, dtype=x.dtype, device=x.device)
+        ctx.home = getattr(gate, "gradient_home", None)
         x, gate = _heads(x), None if gate is None else _heads(gate)
         ctx.settings = count, *_, rows, width = _settings(x, gate, eps, zero_centred)
         ctx.warps = 4 if width <= 2048 else 8
@@ -94,7 +97,8 @@ class RmsNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (x, weight, gate), by_y = ctx.saved_tensors, gradients[0].contiguous()
-        by_x, by_gate = torch.empty_like(by_y), None if gate is None else torch.empty_like(by_y)
-        parts = torch.empty(PROGRAMS, len(weight), device=x.device)
-        _backward[(PROGRAMS,)](x, weight, gate, by_y, by_x, parts, by_gate, *ctx.settings, num_warps=ctx.warps)
+        by_x, parts = torch.empty_like(by_y), torch.empty(PROGRAMS, len(weight), device=x.device)
+        by_gate = ctx.home() if ctx.home else None if gate is None else torch.empty_like(by_y)
+        outputs = by_x, parts, by_gate, 0 if by_gate is None else _heads(by_gate).stride(0)
+        _backward[(PROGRAMS,)](x, weight, gate, by_y, *outputs, *ctx.settings, num_warps=ctx.warps)
         return by_x, parts.sum(0).to(weight.dtype), by_gate, None, None

@@ -7,6 +7,7 @@ import torch
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.distributed.weight_transfer.base import WeightTransferEngine
 
+from mcore_rl.bridges.source import MTP
 from mcore_rl.rollout.sync.buckets import Piece, SyncError, Unpacker, used_bytes
 from mcore_rl.rollout.sync.channels import CHANNELS
 
@@ -32,6 +33,8 @@ class Receiver(WeightTransferEngine):
     """vLLM drops names that it does not know in silence. So all weights are first set to NaN, and none may be left."""
 
     init_info_cls, update_info_cls = Opening, Bucket
+    drafter: Any = None
+    """The multi-token head, which vLLM keeps as a model of its own."""
 
     def init_transfer_engine(self, opening: Opening) -> None:
         self._opening = opening
@@ -52,8 +55,10 @@ class Receiver(WeightTransferEngine):
     def receive_weights(self, bucket: Bucket) -> None:
         data = self._buckets[bucket.slot, : used_bytes([Piece(*entry) for entry in bucket.manifest])]
         self._channel.fetch(bucket.slot, data)
-        if tensors := self._unpacker.unpack(data, bucket.manifest):
-            self.model.load_weights((self._opening.renamed.get(name, name), tensor) for name, tensor in tensors)
+        tensors = self._unpacker.unpack(data, bucket.manifest)
+        for model, drafts in ((self.model, False), (self.drafter, True)):
+            if own := [(name, tensor) for name, tensor in tensors if name.startswith(MTP) == drafts]:
+                model.load_weights((self._opening.renamed.get(name, name), tensor) for name, tensor in own)
 
     @torch.no_grad()
     def finish_weight_update(self) -> None:
@@ -72,4 +77,5 @@ class Receiver(WeightTransferEngine):
         raise TypeError("The trainer's side is mcore_rl.rollout.sync.sender.Sender.")
 
     def _weights(self) -> dict[str, torch.Tensor]:
-        return {name: weight for name, weight in self.model.named_parameters() if weight.is_floating_point()}
+        models = torch.nn.ModuleDict({"model": self.model, "drafter": self.drafter})
+        return {name.removeprefix("model."): w for name, w in models.named_parameters() if w.is_floating_point()}

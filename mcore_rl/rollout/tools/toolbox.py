@@ -72,3 +72,8 @@ class Toolbox(Environment):
         except CallFailed as failure:
             kind = "tool_errors" if failure.__cause__ else "tool_timeouts"
             return Result(f"Error: {call.name} {failure}", counts={kind: 1})
+
+
+def tool_schemas(config: RolloutConfig) -> list[dict] | None:
+    """An RL run offers these in every prompt, so they count towards its length."""
+    return [tool.schema for tool in load_tools(config.tools)] if config.tools else None

@@ -1,0 +1,78 @@
+"""An update with and without shared prefixes: python -m benchmarks.prefixes [SHAPE] [key=value ...]"""
+
+import json
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.ours import Ours
+from benchmarks.timing import GPU, seconds
+from benchmarks.workload import LENGTHS, config_of, samples_of
+from mcore_rl.data.sample import Sample
+
+SCALE = 1 if GPU else 32
+
+
+def workloads(vocab_size: int) -> dict[str, list[Sample]]:
+    draw = np.random.default_rng(0)
+
+    def text(length: int) -> np.ndarray:
+        return draw.integers(vocab_size, size=length // SCALE)
+
+    def sample(context: np.ndarray, response: np.ndarray) -> Sample:
+        return Sample(np.append(context, response), np.arange(len(context) + len(response)) >= len(context))
+
+    turns = []
+    for _ in range(4):  # as `data.reasoning: split` makes them: the history keeps an answer without its reasoning
+        history = text(1024)
+        for _ in range(8):
+            history, reasoning, answer = np.append(history, text(128)), text(384), text(256)
+            turns.append(sample(history, np.append(reasoning, answer)))
+            history = np.append(history, answer)
+    return {
+        "groups": [sample(prompt, text(512)) for prompt in map(text, [4096] * 4) for _ in range(8)],
+        "turns": turns,
+        "unrelated": samples_of([length // SCALE + 1 for length in LENGTHS], vocab_size),
+    }
+
+
+def differences(trainer: Any, samples: Sequence[Sample]) -> dict[str, float]:
+    """Of the gradient from the unshared one, over its norm. The yardstick is an unshared pass that rounds otherwise."""
+    trainer.recipe.train.share_prefixes = False
+    trainer.forward_backward(samples)
+    unshared, figures = {name: tensor.clone() for name, tensor in trainer.export_weights("gradient")}, {}
+    for label, share, scale in (("shared", None, 1), ("rescaled", False, 3)):
+        trainer.recipe.train.share_prefixes = share
+        trainer.forward_backward(samples, None, [scale / sum(one.num_targets for one in samples)] * len(samples))
+        pairs = (
+            (tensor / scale - unshared[name], unshared[name]) for name, tensor in trainer.export_weights("gradient")
+        )
+        errors, norms = torch.stack([torch.stack([one.norm() for one in pair]) for pair in pairs]).T
+        figures |= {label: float(errors.norm() / norms.norm()), f"{label}_worst": float((errors / norms).max())}
+    return figures
+
+
+def main(shape: str = "2B", *overrides: str) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = Ours(Path(folder), config_of(shape), ["train.lr=0", *overrides]).trainer
+    for name, samples in workloads(trainer.model.vocab_size).items():
+        times: dict[bool | None, list[float]] = {None: [], False: []}
+        saved = trainer.forward_backward(samples).prefix_saved
+        for share in [False, None] * 3:
+            trainer.recipe.train.share_prefixes = share
+            times[share].append(seconds(lambda: (trainer.forward_backward(samples), trainer.step())))  # noqa: B023
+        shared, unshared = map(median, times.values())
+        figures = {"saved": saved, "shared_s": shared, "unshared_s": unshared, "speed_up": unshared / shared}
+        figures["spread"] = max((max(own) - min(own)) / median(own) for own in times.values())
+        print(name, json.dumps({key: round(value, 4) for key, value in figures.items()}), flush=True)
+    print("gradients", json.dumps(differences(trainer, workloads(trainer.model.vocab_size)["groups"][:8])))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,96 @@
+"""The adapters of one Megatron linear layer, which may fuse several Hugging Face projections."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state, tensor_parallel
+
+from mcore_rl.bridges.lora import Lora, kind_of
+from mcore_rl.bridges.rules import Rule
+from mcore_rl.kernels.norm import rms_norm
+from mcore_rl.model.build import global_parameters
+from mcore_rl.model.context import share
+from mcore_rl.model.layers import parameter
+
+
+def add_adapters(chunk: Any, lora: Lora) -> list["Adapters"]:
+    """Freezes all that the chunk has so far."""
+    chunk.requires_grad_(False)
+    if chunk.pre_process:  # a recomputed layer joins the graph only if its input is in it
+        chunk.embedding.register_forward_hook(lambda _module, _tokens, embedded: embedded.requires_grad_())
+    owners = {weight: module for module in chunk.modules() for weight in module.parameters(recurse=False)}
+    added = []
+    for name, weight in list(global_parameters(chunk)):
+        if names := [tensor for tensor, rule in lora.adapted.items() if rule.parameter == name]:
+            linear = owners[weight]
+            linear.lora = Adapters(chunk.config, lora.adapted[names[0]], names, lora)
+            linear.register_forward_hook(_adapt)
+            added.append(linear.lora)
+    return added
+
+
+@contextmanager
+def switched_off(adapters: Sequence["Adapters"]) -> Iterator[None]:
+    try:
+        for one in adapters:
+            one.enabled = False
+        yield
+    finally:
+        for one in adapters:
+            one.enabled = True
+
+
+def _adapt(linear: Any, inputs: tuple[torch.Tensor, ...], outputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    if not linear.lora.enabled:
+        return outputs
+    x, config = inputs[0], linear.lora.config
+    if (norm := getattr(linear, "layer_norm_weight", None)) is not None:
+        x = rms_norm(x, norm, config.layernorm_epsilon, config.layernorm_zero_centered_gamma)
+    return linear.lora(x, outputs[0]), *outputs[1:]
+
+
+class Adapters(torch.nn.Module):
+    """Every TP rank holds them whole, and uses the rows of B, or the columns of A, that go with its shard."""
+
+    def __init__(self, config: Any, rule: Rule, names: Sequence[str], lora: Lora) -> None:
+        super().__init__()
+        self.config, self.scale, self.enabled = config, lora.scale, True
+        self.tp, self.splits_rows = parallel_state.get_tensor_model_parallel_group(), rule.split == "rows"
+        # The factor that a rank uses whole has a partial gradient only if the tokens are split.
+        marks = [{"sequence_parallel": config.sequence_parallel}, {"sum_gradients_across_tp_domain": True}]
+        of_a, of_b = marks if self.splits_rows else marks[::-1]
+        firsts, total = {}, 0
+        for name in names:
+            rows, columns = rule.shapes[name]
+            self.register_parameter(
+                f"{kind_of(name)}_A", parameter(config, lora.rank, columns, split_axis=None, **of_a)
+            )
+            self.register_parameter(f"{kind_of(name)}_B", parameter(config, rows, lora.rank, split_axis=None, **of_b))
+            firsts[name], total = total, total + rows
+        own = [
+            firsts[rows.name] + torch.arange(rows.start, rows.stop) if rows.name in firsts else [total] * rows.size
+            for rows in rule.rows_of(self.tp.rank(), self.tp.size())
+        ]
+        self.rows = torch.cat([torch.as_tensor(part) for part in own]).to(torch.cuda.current_device())
+        """For each output of this rank, its row among all Bs. One without an adapter has the row after them."""
+
+    def forward(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        """`y` is what the linear layer made of `x`."""
+        factors: list[torch.Tensor] = list(self.parameters())
+        a, b = torch.cat(factors[::2]), F.pad(torch.block_diag(*factors[1::2]), (0, 0, 0, 1))
+        low = self._exchange(F.linear(x, a if self.splits_rows else share(a.T, self.tp).T))
+        b = b.index_select(0, self.rows)
+        return torch.addmm(y.squeeze(1), low.squeeze(1), b.T, alpha=self.scale).unsqueeze(1)
+
+    def _exchange(self, low: torch.Tensor) -> torch.Tensor:
+        """What the linear layer does with its input, or with its output."""
+        exchanges = {
+            (True, True): tensor_parallel.gather_from_sequence_parallel_region,
+            (True, False): tensor_parallel.copy_to_tensor_model_parallel_region,
+            (False, True): tensor_parallel.reduce_scatter_to_sequence_parallel_region,
+            (False, False): tensor_parallel.reduce_from_tensor_model_parallel_region,
+        }
+        return exchanges[self.splits_rows, self.config.sequence_parallel](low, group=self.tp)

@@ -1,0 +1,134 @@
+"""LoRA, against PEFT."""
+
+import json
+import shutil
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+
+from mcore_rl.cli import main
+from mcore_rl.reference import load_reference, plain_tensors, reference_backward, reference_logprobs
+from tests.helpers import arrays, assert_close, on_ranks, stored_tensors
+from tests.training.ranks import build, results_of
+from tests.training.reference import SAMPLES, expected_pass
+
+ALL = r".*layers\.\d+\.(self_attn|linear_attn|mlp|mlp\.shared_expert)\.(\w+_proj|in_proj_\w+)"
+SOME = r".*layers\.[3-7]\.\w+\.(v_proj|in_proj_z|up_proj)"
+LATE = r".*layers\.7\.self_attn\.q_proj"
+
+
+@pytest.fixture(scope="module")
+def adapters(toys, tmp_path_factory):
+    """`adapters(model, targets)`: a folder that PEFT wrote, with B not zero, and what PEFT computes with it."""
+    import peft
+
+    @cache
+    def make(name, targets):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(r=4, lora_alpha=3, target_modules=targets, use_rslora=targets == SOME)
+        model, folder = peft.get_peft_model(load_reference(toys(name)), config), tmp_path_factory.mktemp("adapter")
+        factors = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        for weight in factors.values():
+            weight.data.normal_(0, 0.06)
+        model.save_pretrained(folder)
+        logprobs = reference_backward(model, SAMPLES)
+        gradients = {plain_name(name): weight.grad for name, weight in factors.items()}
+        expected = arrays(gradients | {"logprobs": logprobs, "loss": -logprobs.mean()})
+        return folder, expected, arrays(plain_tensors(model.merge_and_unload()))
+
+    return make
+
+
+def plain_name(name):
+    return name.removeprefix("base_model.model.").replace(".language_model", "").replace(".default", "")
+
+
+def adapted_pass(recipe):
+    trainer = build(recipe)
+    assert all(
+        hasattr(shard.weight, "main_grad") == (".lora." in shard.rule.parameter) for shard in trainer.weights.shards
+    )
+    reference = {"logprobs": np.concatenate(trainer.reference_logprobs(SAMPLES))}
+    results = results_of(trainer, SAMPLES), arrays(trainer.export_weights()), reference
+    return *results, trainer.step()
+
+
+@pytest.mark.parametrize(
+    ("model", "targets", "layout"),
+    [
+        ("dense", ALL, "tp=2"),
+        ("dense", SOME, "tp=4 sp=false train.recompute=full"),
+        ("moe", ALL, "pp=2 ep=2 train.recompute=full"),
+        pytest.param("dense", LATE, "pp=2 dp=2", marks=pytest.mark.full),  # a stage without any adapter
+        pytest.param("dense", ALL, "tp=2 sp=false pp=2 vpp=2", marks=pytest.mark.full),
+        pytest.param("moe", ALL, "tp=2 cp=2 ep=2 train.recompute=selective", marks=pytest.mark.full),
+        pytest.param("qwen3-next", ALL, "tp=2", marks=pytest.mark.full),
+        pytest.param("llama", ALL, "cp=2", marks=pytest.mark.full),
+    ],
+    ids=lambda value: {ALL: "all", SOME: "some", LATE: "late"}.get(value),
+)
+def test_gradients_merged_weights_and_the_reference_equal_pefts(toys, adapters, model, targets, layout):
+    folder, expected, merged = adapters(model, targets)
+    results, weights, reference, norm = on_ranks(adapted_pass, toys(model), f"{layout} lora.path={folder}")
+    assert_close(results, expected)
+    assert_close(weights, merged, 1e-6)
+    assert_close(reference, {"logprobs": expected_pass(toys(model))["logprobs"]})
+    assert norm == pytest.approx(sum((g**2).sum() for name, g in expected.items() if "lora" in name) ** 0.5, rel=1e-4)
+
+
+def scores(recipe, checkpoint):
+    return {"logprobs": np.concatenate(build(recipe, checkpoint=checkpoint).logprobs(SAMPLES))}
+
+
+def test_a_run_resumes_and_writes_an_adapter_for_peft_and_a_merged_model(toys, run, tmp_path, capsys):
+    import peft
+
+    lora, base = "lora.rank=4 train.lr=2e-2 train.schedule=constant", toys("short-moe")
+    whole = run.at(tmp_path / "whole")
+    assert whole.train_alone(lora) == 0
+    assert run.train(f"{lora} tp=2 train.steps=2") == 0
+    assert run.train(f"{lora} lora.rank=8 ep=2") == 2
+    assert "lora changed" in capsys.readouterr().err
+    assert run.train(f"{lora} ep=2") == 0
+    assert run.metric("train/loss") == pytest.approx(whole.metric("train/loss"), rel=1e-4)
+
+    checkpoint = run.output / "checkpoints" / "step-5"
+    assert sorted(path.name for path in checkpoint.iterdir()) == ["checkpoint.json", "exp_avg", "exp_avg_sq", "master"]
+    saved = stored_tensors(checkpoint / "master", "*")
+    assert saved.keys() == set(map(plain_name, stored_tensors(run.output / "adapter", "*.safetensors")))
+    assert len(saved) == 2 * (3 * 5 + 4 + 4 * 3)
+    assert stored_tensors(run.output / "hf").keys() == stored_tensors(base).keys()
+
+    ours = on_ranks(scores, base, lora, checkpoint)
+    assert np.abs(ours["logprobs"] - expected_pass(base)["logprobs"]).max() > 0.5, "the adapter is meant to matter"
+    adapted = peft.PeftModel.from_pretrained(load_reference(base), run.output / "adapter")
+    for model in (adapted, load_reference(run.output / "hf")):
+        assert_close(ours, arrays({"logprobs": torch.cat([reference_logprobs(model, one) for one in SAMPLES])}))
+    assert main(["convert", str(checkpoint), str(tmp_path / "converted")]) == 2
+    assert "only a LoRA run's adapters" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("settings", "changes", "message"),
+    [
+        ("lora.rank=4 lora.targets=[qproj]", {}, "'qproj', but this model's are: down_proj, gate_proj"),
+        ("lora.rank=4 lora.targets=[]", {}, "lora.targets is empty"),
+        ("lora.alpha=4", {}, "without lora.rank"),
+        ("lora.rank=4 train.vision_tower=trained", {}, "Freeze the tower"),
+        ("lora.path={0} lora.rank=8", {}, "has rank 4, alpha 3, on down_proj"),
+        ("lora.path={0}", {"use_dora": True}, "sets use_dora"),
+        ("lora.path={0}", {"init_lora_weights": "pissa_niter_4"}, "sets init_lora_weights"),
+        ("lora.path={0}", {"r": 5}, "does not fit"),
+        ("lora.path={0} model.path={1}", {}, "does not fit"),
+        ("lora.path={0}/absent", {}, "Cannot read"),
+        ("model.path={0}", {}, "Give it as lora.path"),
+    ],
+)
+def test_what_cannot_work_is_refused(toys, adapters, run, tmp_path, capsys, settings, changes, message):
+    folder = shutil.copytree(adapters("dense", ALL)[0], tmp_path / "adapter")
+    config = folder / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+    assert run.train(f"model.path={toys('dense')} {settings.format(folder, toys('short'))}") == 2
+    assert message in capsys.readouterr().err
