@@ -1,7 +1,6 @@
 """LoRA's rules, and PEFT's adapter folder. Each adapted Hugging Face tensor W computes as W + scale * B @ A."""
 
 import math
-import re
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -106,13 +105,9 @@ class Lora:
         spell = multimodal_name if multimodal else str
         tensors = {PREFIX + spell(name): factors[name].cpu().contiguous() for name in self.shapes}
         save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
-        layers: dict[tuple[str, str], list[str]] = {}
-        for name in self.adapted:
-            before, number, after = re.split(r"\.(\d+)\.", spell(name).removesuffix(".weight"))
-            layers.setdefault((before, after), []).append(number)
-        targets = [rf"{re.escape(a)}\.({'|'.join(numbers)})\.{re.escape(b)}" for (a, b), numbers in layers.items()]
+        targets = [spell(name).removesuffix(".weight") for name in self.adapted]
         config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base, "r": self.rank}
-        write_json(folder / CONFIG, config | {"lora_alpha": self.alpha, "target_modules": "|".join(targets)})
+        write_json(folder / CONFIG, config | {"lora_alpha": self.alpha, "target_modules": targets})
 
     @cached_property
     def _stored(self) -> tuple[TensorReader, dict[str, str]]:

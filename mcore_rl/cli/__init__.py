@@ -30,6 +30,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(f"Error: {error}", 1)
     except KeyboardInterrupt:
         return _fail("Interrupted.", 128 + signal.SIGINT)
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
 
 
 def _run(command: str, options: dict) -> int | None:

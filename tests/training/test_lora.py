@@ -1,6 +1,7 @@
 """LoRA, against PEFT."""
 
 import json
+import re
 import shutil
 from functools import cache
 
@@ -27,8 +28,10 @@ def adapters(toys, tmp_path_factory):
     @cache
     def make(name, targets):
         torch.manual_seed(0)
-        config = peft.LoraConfig(r=4, lora_alpha=3, target_modules=targets, use_rslora=targets == SOME)
-        model, folder = peft.get_peft_model(load_reference(toys(name)), config), tmp_path_factory.mktemp("adapter")
+        model = load_reference(toys(name))
+        modules = [path for path, _ in model.named_modules() if re.fullmatch(targets, path)]
+        config = peft.LoraConfig(r=4, lora_alpha=3, target_modules=modules, use_rslora=targets == SOME)
+        model, folder = peft.get_peft_model(model, config), tmp_path_factory.mktemp("adapter")
         factors = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         for weight in factors.values():
             weight.data.normal_(0, 0.06)
@@ -52,6 +55,7 @@ def adapted_pass(recipe):
     )
     reference = {"logprobs": np.concatenate(trainer.reference_logprobs(SAMPLES))}
     results = results_of(trainer, SAMPLES), arrays(trainer.export_weights()), reference
+    trainer.export_adapter(recipe.output)
     return *results, trainer.step()
 
 
@@ -69,11 +73,16 @@ def adapted_pass(recipe):
     ],
     ids=lambda value: {ALL: "all", SOME: "some", LATE: "late"}.get(value),
 )
-def test_gradients_merged_weights_and_the_reference_equal_pefts(toys, adapters, model, targets, layout):
+def test_gradients_merged_weights_and_the_reference_equal_pefts(toys, adapters, tmp_path, model, targets, layout):
+    import peft
+
     folder, expected, merged = adapters(model, targets)
-    results, weights, reference, norm = on_ranks(adapted_pass, toys(model), f"{layout} lora.path={folder}")
+    settings = f"{layout} lora.path={folder} output={tmp_path}/adapter"
+    results, weights, reference, norm = on_ranks(adapted_pass, toys(model), settings)
     assert_close(results, expected)
     assert_close(weights, merged, 1e-6)
+    again = peft.PeftModel.from_pretrained(load_reference(toys(model)), tmp_path / "adapter")
+    assert_close(arrays(plain_tensors(again.merge_and_unload())), merged, 1e-6)
     assert_close(reference, {"logprobs": expected_pass(toys(model))["logprobs"]})
     assert norm == pytest.approx(sum((g**2).sum() for name, g in expected.items() if "lora" in name) ** 0.5, rel=1e-4)
 
