@@ -53,6 +53,16 @@ def test_each_kind_of_parallelism_divides_its_part():
     assert by_cp["activations"] == pytest.approx(one["activations"] / 2, rel=0.1)
 
 
+def test_adapters_and_heads_are_counted():
+    keys = ("lora.rank=0", "lora.rank=16 lora.targets=[down_proj]", "train.mtp_loss=0.1", "algorithm.advantage=gae")
+    plain, lora, mtp, critic = (memory("2B", *key.split()).gpu for key in keys)
+    assert (lora["gradients"], lora["optimizer"]) == tuple(size * 24 * 16 * (6144 + 2048) for size in (4, 12))
+    layer = 2048 * (256 * (3 * 8 + 2 * 2) + 3 * 6144)
+    assert mtp["weights"] - plain["weights"] == pytest.approx(2 * (layer + 2 * 2048**2), rel=1e-3)
+    assert critic["weights"] - plain["weights"] == 2 * 2049
+    assert mtp["activations"] > critic["activations"] > plain["activations"]
+
+
 @pytest.mark.parametrize("recipe", sorted(EXAMPLES.glob("*.yaml")), ids=lambda path: path.stem)
 def test_every_example_fits_the_gpus_that_it_names(recipe):
     gpus, model = (re.search(pattern, recipe.read_text())[1] for pattern in (r"--gpus (\d+)", r"Qwen/([\w.-]+)"))

@@ -18,6 +18,7 @@ PATCHES = {
     "gate_slicing": "where Megatron lacks the slice",
     "packed_batches": "where attention cannot take a pack",
     "weight_gradients": "where Apex is missing",
+    "flash_qla_lengths": "where FlashQLA runs",
     "transformers_kernels": "in `verify`",
 }
 
@@ -81,6 +82,7 @@ def traps(versions: Mapping[str, str | None], environment: Mapping[str, str]) ->
 def _active_patches(device: Any) -> dict[str, bool]:
     from importlib.util import find_spec
 
+    from mcore_rl.kernels.choice import flash_qla_applies
     from mcore_rl.patches import gate_slicing, packed_batches
 
     on_cpu = str(device) == "cpu"
@@ -90,6 +92,7 @@ def _active_patches(device: Any) -> dict[str, bool]:
         "gate_slicing": gate_slicing.needed(),
         "packed_batches": bool(packed_batches.obstacle(device)),
         "weight_gradients": not find_spec("fused_weight_gradient_mlp_cuda"),
+        "flash_qla_lengths": not on_cpu and flash_qla_applies(128, 128),
         "transformers_kernels": False,
     }
 
