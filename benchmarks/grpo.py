@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 import torch
 
-N, LONGEST, GPU_MEMORY, CACHE_BYTES = 8, 1024, 0.3, 20 * 2**30
+N, LONGEST, GPU_MEMORY, CACHE_BYTES = 8, 1024, 0.3, 16 * 2**30
 
 
 def reward(solution_str: str) -> float:
@@ -28,6 +28,7 @@ def reward(solution_str: str) -> float:
 
 def ours(options: argparse.Namespace, folder: Path, questions: list[str], lengths: list[int]) -> dict[str, float]:
     from mcore_rl.logs import start_logging
+    from mcore_rl.policy_update import PolicyUpdate
     from mcore_rl.recipe import load_recipe
     from mcore_rl.rl import run_rl
     from mcore_rl.rollout.pool import Engines
@@ -38,7 +39,15 @@ def ours(options: argparse.Namespace, folder: Path, questions: list[str], length
     def limited(engines: Engines, index: int, prompt: list[int], sampling: dict[str, Any], *rest: Any) -> Any:
         return generate(engines, index, prompt, sampling | {"max_tokens": next(limits), "stop_token_ids": []}, *rest)
 
-    Engines.generate = limited
+    async def unshared_in_odd_steps(update: PolicyUpdate, groups: Any) -> dict[str, float]:
+        share = False if update.job.step % 2 and update.job.step > 1 else None
+        for rank in update.trainers._ranks:
+            await rank.__ray_call__.remote(lambda own: setattr(own.trainer.recipe.train, "share_prefixes", share))
+        return await run(update, groups)
+
+    Engines.generate, run = limited, PolicyUpdate.run
+    if options.alternate:
+        PolicyUpdate.run = unshared_in_odd_steps
     (folder / "prompts.jsonl").write_text("".join(json.dumps({"prompt": text}) + "\n" for text in questions))
     settings = [f"model.path={options.model}", f"data.train={folder}/prompts.jsonl", f"output={folder}/run"]
     settings += [f"train.steps={options.steps}", f"train.batch_size={len(questions)}", "train.lr=1e-6"]
@@ -50,6 +59,8 @@ def ours(options: argparse.Namespace, folder: Path, questions: list[str], length
     steps = RunFolder(Path(recipe.output)).metrics()[1:]
     names = [name for name in steps[0] if name.startswith("timing_s/") and "episode" not in name]
     names += ["rollout/logprob_diff_mean", "perf/prefix_saved"]
+    for step in steps if options.alternate else ():
+        print(json.dumps({name: round(step[name], 3) for name in names}))
     figures = {name: fmean(step[name] for step in steps) for name in names}
     return figures | {"seconds": figures.pop("timing_s/step")}
 
@@ -125,6 +136,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=64)
     parser.add_argument("--median", type=int, default=256, help="of the responses' lengths")
     parser.add_argument("--joined", type=int, default=1, help="questions in each prompt, to make it long")
+    parser.add_argument("--alternate", action="store_true", help="share prefixes only in every other step")
     options = parser.parse_args()
     if not options.only:
         for side in ("ours", "trl"):

@@ -45,7 +45,7 @@ class Packed:
         world.join()
         parallel_state.initialize_model_parallel(create_gloo_process_groups=False)
         tensor_parallel.model_parallel_cuda_manual_seed(0)
-        weight_gradients.apply()  # in place of Apex, for its output layer
+        weight_gradients.apply(embedding=False)  # in place of Apex, for its output layer
         settings = TransformerConfig(
             **{ours: config[theirs] for ours, theirs in SAME_MEANING.items() if theirs in config},
             **dict.fromkeys(ON.split(), True),

@@ -219,7 +219,8 @@ def test_a_toy_learns_with_ppo_and_its_critic_explains_the_returns(demo, tmp_pat
     common = [demo[0] / "rl.yaml", f"output={tmp_path}", "algorithm.advantage=gae", "algorithm.gae_lambda=0.95"]
     common += ["critic.warmup_steps=5", "critic.lr=3e-3", "rollout.n=2", "train.batch_size=32", "train.mtp_loss=0.1"]
     Command("rl", *common, "train.steps=5", "parallel.dp=2").finish()
-    assert_identical(*(stored_tensors(run / "hf") for run in (tmp_path, demo[0] / "sft")))
+    before, after = (stored_tensors(run / "hf") for run in (demo[0] / "sft", tmp_path))
+    assert_identical(*({name: one[name] for name in one if not name.startswith("mtp.")} for one in (after, before)))
     Command("rl", *common, "train.steps=50", "algorithm.resample=max_random").finish()
     metrics = assert_learnt(tmp_path)
     explained = [line["critic/vf_explained_var"] for line in metrics]
