@@ -20,6 +20,7 @@ import numpy as np
 import torch
 
 N, LONGEST, GPU_MEMORY, CACHE_BYTES = 8, 1024, 0.3, 16 * 2**30
+UNCOMPILED = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
 
 
 def reward(solution_str: str) -> float:
@@ -53,6 +54,7 @@ def ours(options: argparse.Namespace, folder: Path, questions: list[str], length
     settings += [f"train.steps={options.steps}", f"train.batch_size={len(questions)}", "train.lr=1e-6"]
     settings += [f"rollout.gpu_memory={GPU_MEMORY}", f"reward.function={__file__}:reward", "data.enable_thinking=false"]
     settings += [f"rollout.engine_args.kv_cache_memory_bytes={CACHE_BYTES}"] * torch.cuda.is_available()
+    settings += [f"rollout.engine_args.compilation_config={json.dumps(UNCOMPILED)}"] * options.uncompiled
     recipe = load_recipe(None, [*settings, *options.overrides])
     start_logging()
     run_rl(recipe)
@@ -82,6 +84,7 @@ def trl(options: argparse.Namespace, folder: Path, questions: list[str], lengths
 
     def text_only(llm: Any, **arguments: Any) -> None:
         arguments |= {"language_model_only": True, "gdn_prefill_backend": "triton"}
+        arguments |= {"compilation_config": UNCOMPILED} if options.uncompiled else {}
         start(llm, **arguments | {"kv_cache_memory_bytes": CACHE_BYTES})
 
     def limited(llm: Any, prompts: Any, sampling_params: Any, **arguments: Any) -> Any:
@@ -137,6 +140,8 @@ def main() -> None:
     parser.add_argument("--median", type=int, default=256, help="of the responses' lengths")
     parser.add_argument("--joined", type=int, default=1, help="questions in each prompt, to make it long")
     parser.add_argument("--alternate", action="store_true", help="share prefixes only in every other step")
+    parser.add_argument("--longest", type=int, default=LONGEST, help="of the responses' lengths")
+    parser.add_argument("--uncompiled", action="store_true", help="vLLM with CUDA graphs, but no torch.compile")
     options = parser.parse_args()
     if not options.only:
         for side in ("ours", "trl"):
@@ -144,9 +149,8 @@ def main() -> None:
         return
     lines = options.prompts.read_text().split("\n")[: options.batch * options.joined]
     questions = [" ".join(json.loads(line)["question"] for line in own) for own in batched(lines, options.joined)]
-    lengths = (
-        np.random.default_rng(0).lognormal(np.log(options.median), 0.8, N * options.batch).clip(2, LONGEST).astype(int)
-    )
+    drawn = np.random.default_rng(0).lognormal(np.log(options.median), 0.8, N * options.batch)
+    lengths = drawn.clip(2, options.longest).astype(int)
     with tempfile.TemporaryDirectory() as folder:
         figures = (ours if options.only == "ours" else trl)(options, Path(folder), questions, lengths.tolist())
     figures["response_tokens_per_s"] = lengths.sum() / figures["seconds"]

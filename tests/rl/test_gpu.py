@@ -23,7 +23,7 @@ def started(folder, settings):
     """A toy with the heads of Qwen3.5-0.8B."""
     subprocess.run([sys.executable, EXAMPLES / "pictures.py", folder], check=True)
     (folder / "text.jsonl").write_text('{"prompt": "Hello"}\n')
-    config = toy_config(linear_key_head_dim=128, linear_value_head_dim=128, **HEADS)
+    config = toy_config(tied=False, linear_key_head_dim=128, linear_value_head_dim=128, **HEADS)
     config["text_config"]["rope_parameters"]["mrope_section"] = [11, 11, 10]
     write_toy(folder / "toy", config, noisy=True)
     common = f"""model.path={folder}/toy data.train={folder}/text.jsonl output={folder}/rl data.cache_dir={folder}
