@@ -46,13 +46,12 @@ def differences(trainer: Any, samples: Sequence[Sample]) -> dict[str, float]:
     """Of the gradient from the unshared one, over its norm. The yardstick is an unshared pass that rounds otherwise."""
     trainer.recipe.train.share_prefixes = False
     trainer.forward_backward(samples)
-    unshared, figures = {name: tensor.clone() for name, tensor in trainer.export_weights("gradient")}, {}
+    unshared, figures = {name: tensor.to("cpu", copy=True) for name, tensor in trainer.export_weights("gradient")}, {}
     for label, share, scale in (("shared", None, 1), ("rescaled", False, 3)):
         trainer.recipe.train.share_prefixes = share
         trainer.forward_backward(samples, None, [scale / sum(one.num_targets for one in samples)] * len(samples))
-        pairs = (
-            (tensor / scale - unshared[name], unshared[name]) for name, tensor in trainer.export_weights("gradient")
-        )
+        both = ((tensor, unshared[name].to(tensor.device)) for name, tensor in trainer.export_weights("gradient"))
+        pairs = ((tensor / scale - expected, expected) for tensor, expected in both)
         errors, norms = torch.stack([torch.stack([one.norm() for one in pair]) for pair in pairs]).T
         figures |= {label: float(errors.norm() / norms.norm()), f"{label}_worst": float((errors / norms).max())}
     return figures
