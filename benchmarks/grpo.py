@@ -28,6 +28,7 @@ def reward(solution_str: str) -> float:
 
 
 def ours(options: argparse.Namespace, folder: Path, questions: list[str], lengths: list[int]) -> dict[str, float]:
+    from mcore_rl.job import Job
     from mcore_rl.logs import start_logging
     from mcore_rl.policy_update import PolicyUpdate
     from mcore_rl.recipe import load_recipe
@@ -47,6 +48,7 @@ def ours(options: argparse.Namespace, folder: Path, questions: list[str], length
         return await run(update, groups)
 
     Engines.generate, run = limited, PolicyUpdate.run
+    Job.due = Job.finish = lambda *_: False  # nothing is saved
     if options.alternate:
         PolicyUpdate.run = unshared_in_odd_steps
     (folder / "prompts.jsonl").write_text("".join(json.dumps({"prompt": text}) + "\n" for text in questions))
