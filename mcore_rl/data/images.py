@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 from urllib.parse import unquote, urlsplit
 from urllib.request import urlopen
 from uuid import uuid4
@@ -149,7 +150,11 @@ class Pictures:
                     raise ValueError("it has more than 64 MiB")
             return content
         path = unquote(urlsplit(given).path) if given.startswith("file://") else given
-        self.opened.append(str((folder / Path(path).expanduser()).absolute()))
+        # macOS writes the accents in a name as characters of their own, and finds a file under either spelling.
+        for spelling in dict.fromkeys([path, normalize("NFC", path), normalize("NFD", path)]):
+            self.opened.append(str((folder / Path(spelling).expanduser()).absolute()))
+            if Path(self.opened[-1]).exists():
+                break
         return self.opened[-1]
 
 

@@ -62,7 +62,7 @@ def _check_rl(recipe: Recipe) -> None:
     if algorithm.filter_groups and rollout.n == 1:
         raise UserError("algorithm.filter_groups would drop every group of one. Raise rollout.n.")
     if recipe.critic != CriticConfig() and not recipe.has_critic:
-        raise UserError("A key of critic is set, but there is no critic. Set algorithm.advantage=gae.")
+        raise UserError(f"A key of critic is set, which needs algorithm.advantage=gae, not {algorithm.advantage!r}.")
     if rollout.transport in ("ipc", "host") and not rollout.colocate:
         raise UserError(f"rollout.transport={rollout.transport} needs rollout.colocate=true.")
 

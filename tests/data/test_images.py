@@ -56,6 +56,13 @@ def parts(image):
     return [{"type": "text", "text": "See "}, image, {"type": "text", "text": "now"}]
 
 
+@pytest.mark.parametrize(("stored", "named"), [("\u00e9.png", "e\u0301.png"), ("e\u0301.png", "\u00e9.png")])
+def test_a_file_is_found_however_its_accents_are_spelt(load, tmp_path, stored, named):
+    (tmp_path / stored).write_bytes(PNG)
+    (sample,) = load(chat("<image>", images=[named]))
+    assert sample.images[0].source == str(tmp_path / stored)
+
+
 def test_positions_are_per_sample():
     """Fault 6. The trainer's own positions are compared with transformers' in test_vision.py."""
     sample = Sample(np.zeros(6), np.zeros(6), images=[Picture("", 1, 2, 2)])
