@@ -63,9 +63,10 @@ def main(shape: str = "2B", *overrides: str) -> None:
     for name, samples in workloads(trainer.model.vocab_size).items():
         times: dict[bool | None, list[float]] = {None: [], False: []}
         saved = trainer.forward_backward(samples).prefix_saved
-        for share in [False, None] * 3:
+        for share in [False, None] * 4:
             trainer.recipe.train.share_prefixes = share
             times[share].append(seconds(lambda: (trainer.forward_backward(samples), trainer.step())))  # noqa: B023
+        times = {share: own[1:] for share, own in times.items()}  # less the warm-up
         shared, unshared = map(median, times.values())
         figures = {"saved": saved, "shared_s": shared, "unshared_s": unshared, "speed_up": unshared / shared}
         figures["spread"] = max((max(own) - min(own)) / median(own) for own in times.values())

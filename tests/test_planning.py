@@ -40,10 +40,11 @@ def memory(shape, *overrides, tokens=16384):
         ("2B", "train.recompute=none", 16384, 64.0),
         ("2B", "train.recompute=full", 131072, 64.1),
         ("35B-A3B-4-layers", "train.optimizer_on_host=true", 16384, 35.3),
+        ("9B", "train.recompute=full lora.rank=16", 32768, 38.0),
     ],
 )
 def test_estimates_are_near_the_peaks_measured_on_an_h100(shape, setting, tokens, measured):
-    assert memory(shape, setting, tokens=tokens).peak / GIB == pytest.approx(measured, rel=0.15)
+    assert memory(shape, *setting.split(), tokens=tokens).peak / GIB == pytest.approx(measured, rel=0.15)
 
 
 def test_each_kind_of_parallelism_divides_its_part():

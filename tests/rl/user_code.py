@@ -10,6 +10,10 @@ def compute_score(data_source, solution_str, ground_truth, extra_info=None):
     return {"score": len(solution_str), "acc": solution_str == ground_truth}
 
 
+def sevens_pay_more(solution_str, ground_truth):
+    return {"score": (solution_str == ground_truth) + ("7" in ground_truth), "acc": solution_str == ground_truth}
+
+
 async def awaited(solution_str):
     await asyncio.sleep(0)
     return len(solution_str)
