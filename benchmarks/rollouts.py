@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 from statistics import fmean
 
+from mcore_rl.recipe import dump_recipe, load_recipe
 from mcore_rl.run_folder import RunFolder
 from mcore_rl.toy.model import toy_config, write_toy
 from mcore_rl.toy.task import LEARNER, write_task
@@ -25,8 +26,9 @@ def main(folder: Path, overrides: list[str]) -> None:
     settings += [f"data.cache_dir={folder}", f"reward.function={Path(__file__).with_name('grpo.py')}:reward"]
     # Without a learning rate, every case samples from the same policy.
     settings += ["train.steps=12", "train.batch_size=4", "train.lr=0", "rollout.max_new_tokens=32"]
+    (recipe := folder / "rl.yaml").write_text(dump_recipe(load_recipe(None, [*settings, *overrides])))
     for name, own in CASES.items():
-        command = [sys.executable, "-m", "mcore_rl", "rl", *settings, *own, *overrides, f"output={folder / name}"]
+        command = [sys.executable, "-m", "mcore_rl", "rl", str(recipe), *own, f"output={folder / name}"]
         subprocess.run(command, check=True, stdout=sys.stderr)
         steps = RunFolder(folder / name).metrics()[1:-1]  # async mode fills its queue first, and drains it last
         print(name, json.dumps({key: round(fmean(step[key] for step in steps), 4) for key in SHOWN}), flush=True)
