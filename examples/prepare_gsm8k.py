@@ -31,10 +31,14 @@ if __name__ == "__main__":
     options = parser.parse_args()
     if options.source and options.source.resolve() == options.folder.resolve():
         parser.error("the folder would replace its own source")
+    try:
+        splits = {split: rows(options.source, split) for split in ("train", "test")}
+    except OSError as error:
+        parser.error(f"cannot read GSM8K: {error}\nGive --source a folder with train.jsonl and test.jsonl.")
     options.folder.mkdir(parents=True, exist_ok=True)
-    for split in ("train", "test"):
+    for split, problems in splits.items():
         prompts = [
             {"prompt": f"{row['question']}\n{REQUEST}", "answer": row["answer"], "data_source": "gsm8k"}
-            for row in rows(options.source, split)
+            for row in problems
         ]
         (options.folder / f"{split}.jsonl").write_text("".join(json.dumps(prompt) + "\n" for prompt in prompts))

@@ -100,6 +100,13 @@ def test_gsm8k_is_prepared(tmp_path):
     assert "####" in rows[0]["prompt"] and rows[0]["answer"].endswith("#### 18")
 
 
+def test_a_missing_gsm8k_is_explained(tmp_path):
+    command = [sys.executable, EXAMPLES / "prepare_gsm8k.py", tmp_path / "out", "--source", tmp_path]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 2 and "Give --source" in result.stderr
+    assert not (tmp_path / "out").exists()
+
+
 def test_the_doctor(capsys):
     assert main(["doctor"]) == 0
     assert re.search(r"(?s)vllm 0\.25.*Kernels:.*gate_slicing: idle", capsys.readouterr().out)
