@@ -43,7 +43,9 @@ def connected(address: str | None, gpus: int = 0) -> Iterator[None]:
         )
     os.environ |= QUIET | (LOOPBACK if local else {})
     import ray
+    from ray._raylet import AuthenticationTokenLoader
 
+    AuthenticationTokenLoader.instance().reset_cache()  # it may hold the token of an earlier run in this process
     options: dict[str, Any] = {"logging_level": logging.ERROR} | ({"_node_ip_address": "127.0.0.1"} if local else {})
     with tempfile.TemporaryDirectory(prefix="mcore-rl-") as home, patch.dict(os.environ):
         try:
