@@ -1,6 +1,7 @@
 import asyncio
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -29,6 +30,8 @@ class Command:
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "SPT_NOENV": "1", "TEST_MARK": self.mark} | environment
         command = [sys.executable, "-m", "mcore_rl", *map(str, arguments)]
+        # A shell's background job ignores SIGINT, and would pass that on. A handler is not passed on.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         self.process = subprocess.Popen(command, env=environment, stdout=self._log, stderr=self._log)
 
     @property
