@@ -82,7 +82,7 @@ def test_a_plan_that_fails_proposes_one_that_works(tmp_path, capsys):
 def test_every_script_makes_a_valid_command_line(script, tmp_path):
     """The launchers are replaced by programs that print what they are given."""
     programs = {"torchrun": 'printf "%s\\n" "$@"', "mcore-rl": 'printf "%s\\n" mcore_rl "$@"', "srun": '"$@" 2>&-'}
-    for name, body in (programs | {"scontrol": "echo a; echo b", "python": "true"}).items():
+    for name, body in (programs | {"scontrol": "echo a; sleep 0.2; echo b", "python": "true"}).items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
     slurm = {"SLURM_JOB_NODELIST": "a,b", "SLURM_JOB_NUM_NODES": "2", "SLURM_JOB_ID": "1"}
