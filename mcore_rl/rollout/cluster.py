@@ -43,7 +43,7 @@ def connected(address: str | None, gpus: int = 0) -> Iterator[None]:
         )
     os.environ |= QUIET | (LOOPBACK if local else {})
     import ray
-    from ray._raylet import AuthenticationTokenLoader
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
     AuthenticationTokenLoader.instance().reset_cache()  # it may hold the token of an earlier run in this process
     options: dict[str, Any] = {"logging_level": logging.ERROR} | ({"_node_ip_address": "127.0.0.1"} if local else {})
