@@ -62,13 +62,14 @@ def main(shape: str = "2B", *overrides: str) -> None:
         trainer = Ours(Path(folder), config_of(shape), ["train.lr=0", *overrides]).trainer
     for name, samples in workloads(trainer.model.vocab_size).items():
         times: dict[bool | None, list[float]] = {None: [], False: []}
-        saved = trainer.forward_backward(samples).prefix_saved
+        outcomes: list[Any] = []
         for share in [False, None] * 4:
             trainer.recipe.train.share_prefixes = share
-            times[share].append(seconds(lambda: (trainer.forward_backward(samples), trainer.step())))  # noqa: B023
+            times[share].append(seconds(lambda: (outcomes.append(trainer.forward_backward(samples)), trainer.step())))  # noqa: B023
         times = {share: own[1:] for share, own in times.items()}  # less the warm-up
         shared, unshared = map(median, times.values())
-        figures = {"saved": saved, "shared_s": shared, "unshared_s": unshared, "speed_up": unshared / shared}
+        figures = {"saved": outcomes[-1].prefix_saved, "shared_s": shared, "unshared_s": unshared}
+        figures["speed_up"] = unshared / shared
         figures["spread"] = max((max(own) - min(own)) / median(own) for own in times.values())
         print(name, json.dumps({key: round(value, 4) for key, value in figures.items()}), flush=True)
     print("gradients", json.dumps(differences(trainer, workloads(trainer.model.vocab_size)["groups"][:8])))

@@ -6,6 +6,7 @@ micro-batch has 3,073 to 8,192 tokens; `index_add_` touches only the rows that w
 """
 
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 
@@ -15,6 +16,14 @@ def add_weight_gradient(inputs: torch.Tensor, by_output: torch.Tensor, total: to
         torch.addmm(total, by_output.T, inputs, out_dtype=total.dtype, out=total)
     else:
         total.addmm_(by_output.T.to(total.dtype), inputs.to(total.dtype))
+
+
+def already_added(weight: Any) -> torch.Tensor | None:
+    """What to return to autograd for a gradient that is in DDP's buffer: DDP reduces it only once one is reported."""
+    if not weight.requires_grad:
+        return None
+    weight.grad_added_to_main_grad = True
+    return torch._efficientzerotensor(weight.shape, dtype=weight.dtype, device=weight.device)
 
 
 def add_embedding_gradient(tokens: torch.Tensor, by_output: torch.Tensor, total: torch.Tensor) -> None:

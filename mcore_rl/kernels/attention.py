@@ -4,8 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from mcore_rl.kernels.choice import tuned
+from mcore_rl.kernels.choice import hopper, tuned
 from mcore_rl.kernels.segments import Segments
+from mcore_rl.patches.flash_attention_4 import varlen_attention
 from mcore_rl.patches.packed_batches import obstacle
 
 LONG = 65536
@@ -21,10 +22,14 @@ def attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segme
     if max(segments.lengths) >= LONG and not segments.forks:
         with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
             return reference(query, key, value, segments)
-    from torch.nn.attention.varlen import varlen_attn
-
     seen, key, value = _visible(key, value, segments)
     sizes = segments.bounds, seen.bounds, max(segments.lengths), max(seen.lengths)
+    if hopper(query) and query.shape[-1] == 256:
+        # It would compile again for samples of one block, or for a pass without gradients.
+        longest = (max(length, 256) for length in sizes[2:])
+        return varlen_attention()(query, key, value, None, *sizes[:2], *longest, causal=True, return_lse=True)[0]
+    from torch.nn.attention.varlen import varlen_attn
+
     output = varlen_attn(query, key, value, *sizes, window_size=(-1, 0))  # it aligns the last query and key
     assert isinstance(output, torch.Tensor)
     return output

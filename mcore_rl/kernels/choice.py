@@ -15,6 +15,10 @@ def tuned(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda and tensor.dtype == torch.bfloat16
 
 
+def hopper(tensor: torch.Tensor) -> bool:
+    return tuned(tensor) and torch.cuda.get_device_capability(tensor.device) == (9, 0)
+
+
 def flash_qla_applies(key_dim: int, value_dim: int) -> bool:
     """FlashQLA has kernels for heads of 128 on Hopper and Blackwell. It obeys fla's switch."""
     supported = torch.cuda.get_device_capability() in ((9, 0), (10, 0)) and key_dim == value_dim == 128

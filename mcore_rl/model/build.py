@@ -30,7 +30,7 @@ from mcore_rl.model.attention import Attention, CoreAttention
 from mcore_rl.model.backends import Linears, linears
 from mcore_rl.model.gdn import GatedDeltaNet
 from mcore_rl.model.head import Head
-from mcore_rl.model.layers import Mlp, Norm, SharedExpert
+from mcore_rl.model.layers import MlpBlock, Norm, SharedExpert, already_summed
 from mcore_rl.model.moe import Moe, SoftmaxRouter, StackedExperts
 from mcore_rl.patches import weight_gradients
 from mcore_rl.recipe import ParallelConfig
@@ -146,7 +146,7 @@ def _stack_spec(model: Architecture, linear: Linears) -> ModuleSpec:
         return ModuleSpec(TransformerLayer, submodules=parts)
 
     def feed_forward(layer: type, **parts: Any) -> ModuleSpec:
-        return ModuleSpec(layer, submodules=TransformerLayerSubmodules(mlp_bda=get_bias_dropout_add, **parts))
+        return ModuleSpec(layer, submodules=TransformerLayerSubmodules(**parts))
 
     head_norm = Norm if model.attention.qk_norm else None
     attention = SelfAttentionSubmodules(
@@ -164,8 +164,12 @@ def _stack_spec(model: Architecture, linear: Linears) -> ModuleSpec:
     parts = HybridStackSubmodules(
         gdn_layer=mixer(ModuleSpec(GatedDeltaNet, submodules=linear)),
         attention_layer=mixer(ModuleSpec(Attention, {"attn_mask_type": AttnMaskType.causal}, attention)),
-        mlp_layer=feed_forward(MLPLayer, mlp=partial(Mlp.as_mlp_submodule, submodules=dense)),
-        moe_layer=feed_forward(MoETransformerLayer, pre_mlp_layernorm=Norm, mlp=partial(Moe, submodules=moe)),
+        mlp_layer=feed_forward(
+            MLPLayer, mlp_bda=already_summed, mlp=partial(MlpBlock.as_mlp_submodule, submodules=dense)
+        ),
+        moe_layer=feed_forward(
+            MoETransformerLayer, mlp_bda=get_bias_dropout_add, pre_mlp_layernorm=Norm, mlp=partial(Moe, submodules=moe)
+        ),
         final_norm=Norm,
     )
     return ModuleSpec(HybridStack, submodules=parts)

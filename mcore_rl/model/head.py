@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from megatron.core import tensor_parallel
 
-from mcore_rl.kernels import softmax
-from mcore_rl.patches.weight_gradients import add_weight_gradient
+from mcore_rl.kernels.logits import Logits, Powers
+from mcore_rl.patches.weight_gradients import add_weight_gradient, already_added
 
 CHUNK_LOGITS = 1 << 30
 REFERENCE_CHUNK_LOGITS = 1 << 25
@@ -26,8 +27,8 @@ class HeadTask:
     """Which of this CP rank's tokens predict a target."""
     targets: torch.Tensor
     temperature: float
-    gradient: Callable[[slice, Scores], Scores] | None = None
-    """The loss's gradient by the scores of a run of targets. None scores without training."""
+    gradient: Callable[[slice, Scores], tuple[torch.Tensor, torch.Tensor | None]] | None = None
+    """The loss's gradient by the scores of a run of targets, with None for an unused entropy. None only scores."""
     token_wise: bool = True
     """If not, `gradient` is called once with all targets, and the logits are computed twice."""
     trains_head: bool = True
@@ -59,29 +60,33 @@ class Head(torch.nn.Module):
         budget = CHUNK_LOGITS if hidden.is_cuda and hidden.dtype == torch.bfloat16 else REFERENCE_CHUNK_LOGITS
         size = max(128, budget // len(weight) // 128 * 128)
         chunks = [slice(start, start + size) for start in range(0, len(hidden), size)]
-        normaliser, logprobs, entropy = torch.empty(3, len(hidden), device=hidden.device)
+        logprobs, entropy = torch.empty(2, len(hidden), device=hidden.device)
         by_hidden = torch.empty_like(hidden)
+        form = Powers if self.tp.size() == 1 and Powers.applies(rows) else partial(Logits, combine=self._combine)
 
-        def backward(chunk: slice, logits: torch.Tensor, by_logprob: torch.Tensor, by_entropy: torch.Tensor) -> None:
-            terms = torch.stack([normaliser[chunk], entropy[chunk], by_logprob, by_entropy])
-            by_logits = softmax.gradient(logits, targets[chunk], task.temperature, terms)
+        def make(chunk: slice) -> Logits | Powers:
+            return form(hidden[chunk], rows, targets[chunk], task.temperature)
+
+        def backward(chunk: slice, by_logits: torch.Tensor, factors: torch.Tensor | None) -> None:
+            inputs = hidden[chunk]
             torch.mm(by_logits, rows, out=by_hidden[chunk])
+            if factors is not None:
+                by_hidden[chunk].mul_(factors)
+                inputs = torch.mul(inputs, factors, out=torch.empty_like(inputs))
             if weight.requires_grad:
-                add_weight_gradient(hidden[chunk], by_logits, weight.main_grad[: self.rows])
+                add_weight_gradient(inputs, by_logits, weight.main_grad[: self.rows])
 
         for chunk in chunks:
-            logits = hidden[chunk] @ rows.T
-            normaliser[chunk], mean, target = self._combine(
-                softmax.statistics(logits, targets[chunk], task.temperature)
-            )
-            logprobs[chunk], entropy[chunk] = target - normaliser[chunk], normaliser[chunk] - mean
+            logits = make(chunk)
+            logprobs[chunk], entropy[chunk] = logits.logprobs, logits.entropy
             if task.gradient and task.token_wise:
-                backward(chunk, logits, *task.gradient(chunk, Scores(logprobs[chunk], entropy[chunk])))
+                backward(chunk, *logits.gradient(*task.gradient(chunk, Scores(logprobs[chunk], entropy[chunk]))))
             del logits
         if task.gradient and not task.token_wise:
             by_logprob, by_entropy = task.gradient(slice(None), Scores(logprobs, entropy))
             for chunk in chunks:
-                backward(chunk, hidden[chunk] @ rows.T, by_logprob[chunk], by_entropy[chunk])
+                own = by_logprob[chunk], None if by_entropy is None else by_entropy[chunk]
+                backward(chunk, *make(chunk).gradient(*own))
         return Scores(logprobs, entropy), by_hidden
 
     def _combine(self, own: torch.Tensor) -> torch.Tensor:
@@ -103,9 +108,4 @@ class _KnownGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *_: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None, None]:
-        (by_hidden,), weight = ctx.saved_tensors, ctx.weight
-        if not weight.requires_grad:
-            return by_hidden, None, None
-        # The weight's gradient is already in DDP's buffer, but DDP reduces it only after autograd reports one.
-        weight.grad_added_to_main_grad = True
-        return by_hidden, torch._efficientzerotensor(weight.shape, dtype=weight.dtype, device=weight.device), None
+        return ctx.saved_tensors[0], already_added(ctx.weight), None

@@ -20,6 +20,7 @@ from mcore_rl.trainer.outcome import Outcome
 from mcore_rl.trainer.world import from_all_ranks
 
 Own = slice | torch.Tensor
+ByScores = tuple[torch.Tensor, torch.Tensor | None]
 
 
 class Objective:
@@ -111,18 +112,19 @@ class Objective:
 
     def _gradient(
         self, weights: torch.Tensor, data: dict[str, torch.Tensor], run: slice, scores: Scores, own: Own = slice(None)
-    ) -> Scores:
+    ) -> ByScores:
         assert self.loss is not None
         with torch.enable_grad():
             inputs = [score.detach().requires_grad_() for score in scores]
             losses, others = self.loss(inputs[0], inputs[1], {name: values[run] for name, values in data.items()})
-            gradients = torch.autograd.grad((losses * weights[run]).sum(), inputs, materialize_grads=True)
+            by_logprob, by_entropy = torch.autograd.grad((losses * weights[run]).sum(), inputs, allow_unused=True)
         self._report({**others, "loss": losses}, weights[run], own)
-        return Scores(*(gradient[own] for gradient in gradients))
+        by_logprob = torch.zeros_like(scores.logprobs) if by_logprob is None else by_logprob
+        return by_logprob[own], None if by_entropy is None else by_entropy[own]
 
     def _gradient_over_samples(
         self, weights: torch.Tensor, data: dict[str, torch.Tensor], own: Own, run: slice, scores: Scores
-    ) -> Scores:
+    ) -> ByScores:
         """A sample may span CP ranks. Each computes the loss on the whole pack, and keeps its own part."""
         whole = weights.new_zeros(2, len(weights))
         whole[:, own] = torch.stack(scores)

@@ -54,6 +54,16 @@ def test_attention(segments, long, monkeypatch):
 
 
 @gpu
+def test_attention_of_a_single_token():
+    """As in an empty micro-batch."""
+    query, key, value = (random(1, heads, 256).requires_grad_() for heads in (8, 2, 2))
+    output = attention.attention(query, key, value, Segments((1,), query.device))
+    output.sum().backward()
+    assert torch.equal(output, value.repeat_interleave(4, 1))
+    assert torch.equal(value.grad, torch.full_like(value, 4))
+
+
+@gpu
 def test_convolution_across_forks():
     assert_near(convolution.conv_silu, [random(369, 16, 128), random(2048, 4)], FOREST, True)
 

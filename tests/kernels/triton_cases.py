@@ -1,11 +1,14 @@
 """Each Triton kernel against the torch reference, on a GPU or in Triton's interpreter. test_triton.py runs these."""
 
+import math
+
 import pytest
 import torch
 
 from mcore_rl.kernels import convolution, norm, rotary, softmax, swiglu
 from mcore_rl.kernels.sections import sections
 from mcore_rl.kernels.segments import Segments
+from mcore_rl.kernels.triton import powers
 from mcore_rl.kernels.triton import softmax as fast_softmax
 from mcore_rl.kernels.triton.convolution import ConvSilu
 from mcore_rl.kernels.triton.norm import RmsNorm
@@ -100,3 +103,26 @@ def test_softmax():
     terms[0] = expected[0]
     expected = softmax.gradient_reference(logits, targets, 0.7, terms)
     torch.testing.assert_close(fast_softmax.gradient(logits, targets, 0.7, terms), expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("uses_entropy", [False, True])
+def test_the_softmax_of_powers(uses_entropy):
+    """The targets are ordinary, all but certain, at the margin's edge, and beyond it."""
+    hidden, rows, targets = random(5, 40), random(256, 40) / 4, torch.tensor([0, 255, 130, 7, 9], device=DEVICE)
+    for token, logit in ((2, 30), (3, -85), (4, -300)):
+        direction = rows[targets[token]]
+        hidden[token] = logit * direction / direction.square().sum()
+    z = (hidden.double() @ rows.double().T).requires_grad_()
+    everything, by = z.log_softmax(1), random(2, 5) * torch.tensor([[1], [uses_entropy]], device=DEVICE)
+    expected = torch.stack([everything.gather(1, targets[:, None])[:, 0], -(everything.exp() * everything).sum(1)])
+
+    d = ((z - z.gather(1, targets[:, None])) / math.log(2) - powers.MARGIN.value).float().detach()
+    values = d.exp2()
+    parts = torch.stack([values, values * d]).unflatten(2, (-1, 64)).sum(3).mT.contiguous()
+    terms = powers.finish(hidden, rows, 1 / math.log(2), targets, values, parts)
+    torch.testing.assert_close(terms[:2].double(), expected, rtol=1e-5, atol=5e-5)
+    if uses_entropy:
+        by_z = powers.with_entropy(values, targets, torch.cat([terms, by]))
+    else:
+        by_z = values * (-by[0] / terms[2])[:, None]
+    torch.testing.assert_close(by_z.double(), torch.autograd.grad(expected, z, by)[0], rtol=1e-3, atol=5e-5)

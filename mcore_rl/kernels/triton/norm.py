@@ -35,7 +35,7 @@ def _forward(
 
 @triton.jit(do_not_specialize=["count"])
 def _backward(
-    X, W, G, DY, DX, DW, DG, dg_token, count, x_token, x_head, g_token, g_head, eps,
+    X, W, G, DY, ADDED, DX, DW, DG, dg_token, count, x_token, x_head, g_token, g_head, eps,
     H: tl.constexpr, D: tl.constexpr, OFFSET: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     columns = tl.arange(0, WIDTH)[None, :]
@@ -56,7 +56,10 @@ def _backward(
             by_y *= silu
         by_weight += by_y * unit
         by_unit = by_y * weight
-        tl.store(DX + dense, (by_unit - unit * (tl.sum(by_unit * unit, 1) / D)[:, None]) * scale, inside)
+        by_x = (by_unit - unit * (tl.sum(by_unit * unit, 1) / D)[:, None]) * scale
+        if ADDED is not None:
+            by_x += tl.load(ADDED + dense, inside, 0.0).to(tl.float32)
+        tl.store(DX + dense, by_x, inside)
     tl.store(DW + tl.program_id(0) * D + columns, tl.sum(by_weight, 0)[None, :], columns < D)
 
 
@@ -80,25 +83,48 @@ def _settings(x: torch.Tensor, gate: torch.Tensor | None, eps: float, zero_centr
     )
 
 
+def forward(
+    x: torch.Tensor, weight: torch.Tensor, gate: torch.Tensor | None, eps: float, zero_centred: bool
+) -> torch.Tensor:
+    y = torch.empty(x.shape, dtype=x.dtype, device=x.device)
+    x, gate = _heads(x), None if gate is None else _heads(gate)
+    settings = count, *_, rows, width = _settings(x, gate, eps, zero_centred)
+    _forward[(triton.cdiv(count, rows),)](x, weight, gate, y, *settings, num_warps=4 if width <= 2048 else 8)
+    return y
+
+
+def backward(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    gate: torch.Tensor | None,
+    eps: float,
+    zero_centred: bool,
+    by_y: torch.Tensor,
+    added: torch.Tensor | None = None,
+    by_gate: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+    """The gradients by x, plus `added`, by the weight, and by the gate, which goes to `by_gate` if that is given."""
+    by_x, parts = torch.empty_like(by_y), torch.empty(PROGRAMS, len(weight), device=x.device)
+    by_gate = torch.empty_like(by_y) if by_gate is None and gate is not None else by_gate
+    x, gate = _heads(x), None if gate is None else _heads(gate)
+    outputs = by_x, parts, by_gate, 0 if by_gate is None else _heads(by_gate).stride(0)
+    settings = _settings(x, gate, eps, zero_centred)
+    _backward[(PROGRAMS,)](
+        x, weight, gate, by_y, added, *outputs, *settings, num_warps=4 if settings[-1] <= 2048 else 8
+    )
+    return by_x, parts.sum(0).to(weight.dtype), by_gate
+
+
 class RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: torch.Tensor, weight: torch.Tensor, gate: torch.Tensor | None, eps: float, zero_centred: bool
     ) -> torch.Tensor:
-        y = torch.empty(x.shape, dtype=x.dtype, device=x.device)
-        ctx.home = getattr(gate, "gradient_home", None)
-        x, gate = _heads(x), None if gate is None else _heads(gate)
-        ctx.settings = count, *_, rows, width = _settings(x, gate, eps, zero_centred)
-        ctx.warps = 4 if width <= 2048 else 8
-        _forward[(triton.cdiv(count, rows),)](x, weight, gate, y, *ctx.settings, num_warps=ctx.warps)
         ctx.save_for_backward(x, weight, gate)
-        return y
+        ctx.settings, ctx.home = (eps, zero_centred), getattr(gate, "gradient_home", None)
+        return forward(x, weight, gate, eps, zero_centred)
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (x, weight, gate), by_y = ctx.saved_tensors, gradients[0].contiguous()
-        by_x, parts = torch.empty_like(by_y), torch.empty(PROGRAMS, len(weight), device=x.device)
-        by_gate = ctx.home() if ctx.home else None if gate is None else torch.empty_like(by_y)
-        outputs = by_x, parts, by_gate, 0 if by_gate is None else _heads(by_gate).stride(0)
-        _backward[(PROGRAMS,)](x, weight, gate, by_y, *outputs, *ctx.settings, num_warps=ctx.warps)
-        return by_x, parts.sum(0).to(weight.dtype), by_gate, None, None
+        by_y = gradients[0].contiguous()
+        return *backward(*ctx.saved_tensors, *ctx.settings, by_y, by_gate=ctx.home and ctx.home()), None, None

@@ -1,0 +1,72 @@
+"""The products with fused steps, outputs and gradients, against torch in fp32."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from mcore_rl.kernels import norm, swiglu
+from mcore_rl.kernels.logits import Powers
+from tests.kernels.test_gpu import random
+
+hopper = pytest.mark.skipif(
+    not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0), reason="needs a Hopper GPU"
+)
+
+
+def assert_near(tuned, reference):
+    assert (tuned - reference).abs().max() < 0.02 * reference.abs().max()
+
+
+@hopper
+@pytest.mark.parametrize(("tokens", "hidden", "width"), [(1, 256, 512), (333, 64, 72), (1001, 1024, 3584)])
+def test_the_mlp_block(tokens, hidden, width):
+    from mcore_rl.kernels.hopper.mlp import FusedMlp
+
+    inputs = random(tokens, 1, hidden), random(hidden) / 4, random(2 * width, hidden) / 8, random(hidden, width) / 32
+    x, scale, up, down = leaves = [tensor.float().requires_grad_() for tensor in inputs]
+    expected = x + F.linear(swiglu.reference(F.linear(norm.reference(x, scale, 1e-6, True), up)), down)
+    direction = random(*x.shape)
+    gradients = torch.autograd.grad(expected, leaves, direction.float())
+
+    x, scale, up, down = (tensor.requires_grad_() for tensor in inputs)
+    up.main_grad, down.main_grad = (gradient.clone() for gradient in gradients[2:])
+    y = FusedMlp.apply(x, scale, up, down, 1e-6, True)
+    y.backward(direction)
+    ours = y, x.grad, scale.grad, up.main_grad / 2, down.main_grad / 2
+    for pair in zip(ours, (expected, *gradients), strict=True):
+        assert_near(*pair)
+
+
+@hopper
+@pytest.mark.parametrize("uses_entropy", [False, True])
+@pytest.mark.parametrize(("tokens", "temperature"), [(1, 1.0), (333, 0.7), (333, 0.04)])
+def test_the_powers_of_the_logits(tokens, temperature, uses_entropy):
+    """At the lowest temperature, about half of the targets are too unlikely for the product's shift."""
+    hidden, rows, targets = random(tokens, 256), random(1280, 256) / 12, torch.randint(1280, (tokens,), device="cuda")
+    logits = (hidden.double() @ rows.double().T).requires_grad_()
+    targets[1::4] = logits.argmax(1)[1::4]
+    everything, by = (logits / temperature).log_softmax(1), random(2, tokens).float()
+    scores = everything.gather(1, targets[:, None])[:, 0], -(everything.exp() * everything).sum(1)
+    (expected,) = torch.autograd.grad(scores, logits, (by[0], by[1] * uses_entropy))
+
+    ours = Powers(hidden, rows, targets, temperature)
+    torch.testing.assert_close(ours.logprobs.double(), scores[0], rtol=0, atol=4e-3)
+    torch.testing.assert_close(ours.entropy.double(), scores[1], rtol=0, atol=8e-3)
+    by_logits, factors = ours.gradient(by[0], by[1] if uses_entropy else None)
+    assert_near(by_logits if factors is None else by_logits * factors, expected)
+
+
+@pytest.mark.full
+def test_flash_attention_4_is_imported_without_vllm():
+    program = """
+import sys
+from mcore_rl.patches.flash_attention_4 import varlen_attention
+assert varlen_attention().__name__ == "flash_attn_varlen_func"
+assert "vllm.envs" not in sys.modules
+import vllm
+assert vllm.__version__
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
