@@ -19,6 +19,7 @@ PATCHES = {
     "packed_batches": "where attention cannot take a pack",
     "weight_gradients": "where Apex is missing",
     "flash_qla_lengths": "where FlashQLA runs",
+    "flash_attention_4": "on Hopper, for heads of 256",
     "transformers_kernels": "in `verify`",
 }
 
@@ -82,6 +83,8 @@ def traps(versions: Mapping[str, str | None], environment: Mapping[str, str]) ->
 def _active_patches(device: Any) -> dict[str, bool]:
     from importlib.util import find_spec
 
+    import torch
+
     from mcore_rl.kernels.choice import flash_qla_applies
     from mcore_rl.patches import gate_slicing, packed_batches
 
@@ -93,6 +96,7 @@ def _active_patches(device: Any) -> dict[str, bool]:
         "packed_batches": bool(packed_batches.obstacle(device)),
         "weight_gradients": not find_spec("fused_weight_gradient_mlp_cuda"),
         "flash_qla_lengths": not on_cpu and flash_qla_applies(128, 128),
+        "flash_attention_4": not on_cpu and torch.cuda.get_device_capability() == (9, 0),
         "transformers_kernels": False,
     }
 

@@ -39,6 +39,9 @@ def describe_kernels(model: Architecture, device: torch.device, dtype: torch.dty
     if dtype != torch.bfloat16:
         return "Kernels: the slow torch references, as the tuned ones take bfloat16 only. Set model.dtype=bfloat16."
     chosen = {"attention": "variable-length flash attention" if layout == "packed" else "SDPA on padded batches"}
+    on_hopper = torch.cuda.get_device_capability() == (9, 0)
+    if on_hopper and layout == "packed" and model.attention.head_dim == 256:
+        chosen["attention"] = "FlashAttention 4"
     if model.gdn:
         has_tilelang = bool(find_spec("tilelang")) and os.environ.get("FLA_TILELANG") != "0"
         check_delta_rule(torch.cuda.get_device_capability(), import_module("triton").__version__, has_tilelang)
@@ -47,4 +50,6 @@ def describe_kernels(model: Architecture, device: torch.device, dtype: torch.dty
     if model.moe:
         chosen["experts"] = "grouped matrix products"
     chosen["norms, gates and head"] = "Triton"
+    if on_hopper:
+        chosen["fused products, without TP"] = "QuACK"
     return "Kernels: " + "; ".join(f"{operation}: {kernel}" for operation, kernel in chosen.items()) + "."

@@ -4,7 +4,6 @@ S <- exp(log_decay) S;   S <- S + beta k (v - S^T k)^T;   output = S^T q / sqrt(
 """
 
 from collections.abc import Sequence
-from functools import cache
 
 import numpy as np
 import torch
@@ -53,35 +52,20 @@ def _fast(
     """The output and, if first `states` are given, the last ones."""
     inputs = [segments.batched(tensor.contiguous()) for tensor in inputs]
     bounds = None if segments.padded else segments.bounds
-    # Unless it also returns the last states, FlashQLA leaves the gradient of the first ones unwritten.
-    options = {"cu_seqlens": bounds, "initial_state": states, "output_final_state": states is not None}
     if flash_qla_applies(inputs[1].shape[-1], inputs[2].shape[-1]):
-        import flash_qla
+        from mcore_rl.kernels.flash_qla import DeltaRule, compile_all_widths
 
         if bounds is not None:
             flash_qla_lengths.apply(bounds, segments.host_bounds)
-            _compile_all_widths(inputs[1].shape[2], inputs[2].shape[2], states is not None)
-        # auto_cp reads the lengths back from the GPU, and compiles more kernels when they change.
-        output, last = flash_qla.chunk_gated_delta_rule(*inputs, **options, auto_cp=False)
+            compile_all_widths(inputs[1].shape[2], inputs[2].shape[2], states is not None)
+        output, last = DeltaRule.apply(bounds, states, *inputs)
     else:
         from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
+        options = {"cu_seqlens": bounds, "initial_state": states, "output_final_state": states is not None}
         host_bounds = None if segments.padded else torch.from_numpy(segments.host_bounds)
         output, last = chunk_gated_delta_rule(*inputs, **options, cu_seqlens_cpu=host_bounds)
     return output.flatten(0, 1), last
-
-
-@cache
-def _compile_all_widths(key_heads: int, heads: int, continued: bool) -> None:
-    """FlashQLA picks one of three forward kernels by the number of segments, and would compile in mid-run."""
-    import flash_qla
-
-    for count in (2**power for power in range(8) if 2**power * heads <= 256):
-        key, value = (torch.zeros(1, count, n, 128, dtype=torch.bfloat16, device="cuda") for n in (key_heads, heads))
-        gates, bounds = torch.zeros(1, count, heads, device="cuda"), torch.arange(count + 1, device="cuda").int()
-        states = torch.zeros(count, heads, 128, 128, device="cuda") if continued else None
-        options = {"cu_seqlens": bounds, "initial_state": states, "output_final_state": continued}
-        flash_qla.chunk_gated_delta_rule(key, key, value, gates, gates, **options, auto_cp=False)
 
 
 def _chunked(

@@ -30,8 +30,9 @@ from mcore_rl.model.attention import Attention, CoreAttention
 from mcore_rl.model.backends import Linears, linears
 from mcore_rl.model.gdn import GatedDeltaNet
 from mcore_rl.model.head import Head
-from mcore_rl.model.layers import MlpBlock, Norm, SharedExpert, already_summed
+from mcore_rl.model.layers import Norm, SharedExpert
 from mcore_rl.model.moe import Moe, SoftmaxRouter, StackedExperts
+from mcore_rl.model.residual import MlpBlock, already_summed
 from mcore_rl.patches import weight_gradients
 from mcore_rl.recipe import ParallelConfig
 
@@ -142,7 +143,7 @@ def global_parameters(chunk: HybridModel) -> Iterator[tuple[str, torch.nn.Parame
 
 def _stack_spec(model: Architecture, linear: Linears) -> ModuleSpec:
     def mixer(spec: ModuleSpec) -> ModuleSpec:
-        parts = TransformerLayerSubmodules(self_attention=spec, self_attn_bda=get_bias_dropout_add)
+        parts = TransformerLayerSubmodules(self_attention=spec, self_attn_bda=already_summed)
         return ModuleSpec(TransformerLayer, submodules=parts)
 
     def feed_forward(layer: type, **parts: Any) -> ModuleSpec:

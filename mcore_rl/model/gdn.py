@@ -1,5 +1,6 @@
 """GatedDeltaNet, under the parameter names of Megatron's own."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,9 +11,11 @@ from mcore_rl.kernels.convolution import conv_silu
 from mcore_rl.kernels.delta_rule import delta_rule
 from mcore_rl.kernels.norm import rms_norm
 from mcore_rl.kernels.sections import sections
+from mcore_rl.kernels.segments import Segments
 from mcore_rl.model.context import share, to_heads, to_tokens
 from mcore_rl.model.layers import parameter
 from mcore_rl.model.pack import Pack
+from mcore_rl.model.residual import around
 
 
 class GatedDeltaNet(MegatronModule):
@@ -39,10 +42,12 @@ class GatedDeltaNet(MegatronModule):
         self.out_proj = submodules.row(values * tp.size(), config.hidden_size, input_is_parallel=True, **options)
 
     def forward(self, hidden_states: torch.Tensor, packed_seq_params: Pack, **_: Any) -> tuple[torch.Tensor, None]:
-        segments = packed_seq_params.segments
-        projected, _bias = self.in_proj(hidden_states)
+        mix = partial(self._mix, packed_seq_params.segments)
+        return around(self.in_proj, mix, self.out_proj, hidden_states), None
+
+    def _mix(self, segments: Segments, projected: torch.Tensor) -> torch.Tensor:
         shapes = [(self.sections[0] // self.key_dim, self.key_dim)] * 2 + [(self.sections[-1], self.value_dim)] * 2
-        query, key, value, z, gates = sections(projected.squeeze(1), [*shapes, (2, self.sections[-1])])
+        query, key, value, z, gates = sections(projected, [*shapes, (2, self.sections[-1])])
         beta, alpha = gates.float().unbind(1)
         query_filter, key_filter, value_filter = self.conv1d().squeeze(1).split(self.sections[:3])
 
@@ -59,8 +64,7 @@ class GatedDeltaNet(MegatronModule):
             segments,
         )
         mixed = to_tokens(mixed, self.cp)
-        gated = rms_norm(mixed, self.out_norm(), self.config.layernorm_epsilon, gate=z)
-        return self.out_proj(gated.flatten(1).unsqueeze(1))
+        return rms_norm(mixed, self.out_norm(), self.config.layernorm_epsilon, gate=z).flatten(1)
 
 
 class _Weight(torch.nn.Module):

@@ -10,7 +10,6 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 
-from mcore_rl.kernels.choice import hopper
 from mcore_rl.kernels.norm import rms_norm
 from mcore_rl.kernels.swiglu import swiglu
 
@@ -75,27 +74,6 @@ class Mlp(MLP):
     def forward(self, hidden_states: torch.Tensor, **_: Any) -> tuple[torch.Tensor, None]:
         gate_and_up, _bias = self.linear_fc1(hidden_states)
         return self.linear_fc2(swiglu(gate_and_up))
-
-
-class MlpBlock(Mlp):
-    """A dense layer's MLP, which returns its input plus its output. Its layer's `mlp_bda` is `already_summed`."""
-
-    def forward(self, hidden_states: torch.Tensor, **_: Any) -> tuple[torch.Tensor, None]:
-        up, down, config = self.linear_fc1, self.linear_fc2, self.config
-        plain = isinstance(up, NormLinear) and up.tp_group.size() == 1 and hasattr(up.weight, "main_grad")
-        if not (plain and hopper(hidden_states) and all(size % 8 == 0 for size in down.weight.shape)):
-            return hidden_states + super().forward(hidden_states)[0], None
-        from mcore_rl.kernels.hopper.mlp import FusedMlp
-
-        for linear in (up, down):
-            for hook in linear._forward_pre_hooks.values():  # DDP's, which waits until the updated weight has arrived
-                hook(linear, ())
-        norm = config.layernorm_epsilon, config.layernorm_zero_centered_gamma
-        return FusedMlp.apply(hidden_states, up.layer_norm_weight, up.weight, down.weight, *norm), None
-
-
-def already_summed(*_: Any) -> Callable[..., torch.Tensor]:
-    return lambda output_and_bias, *_: output_and_bias[0]
 
 
 class SharedExpert(SharedExpertMLP, Mlp):

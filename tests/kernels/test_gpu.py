@@ -36,13 +36,13 @@ def assert_near(function, inputs, *rest):
 
 @gpu
 @both
-@pytest.mark.parametrize("flash_qla", ["1", "0"])
-def test_delta_rule(segments, flash_qla, monkeypatch):
+@pytest.mark.parametrize(("flash_qla", "heads"), [("1", 16), ("1", 32), ("0", 16)], ids=["qla", "qla-grouped", "fla"])
+def test_delta_rule(segments, flash_qla, heads, monkeypatch):
     """Fault 5. The decay is slow, so that much of a parent's gradient comes from its children."""
     monkeypatch.setenv("FLA_FLASH_QLA", flash_qla)
     query, key = (F.normalize(random(369, 16, 128), dim=-1) for _ in range(2))
-    gates = -0.01 * random(369, 16).float().abs(), random(369, 16).float().sigmoid()
-    assert_near(delta_rule.delta_rule, [query, key, random(369, 16, 128), *gates], segments)
+    gates = -0.01 * random(369, heads).float().abs(), random(369, heads).float().sigmoid()
+    assert_near(delta_rule.delta_rule, [query, key, random(369, heads, 128), *gates], segments)
 
 
 @gpu

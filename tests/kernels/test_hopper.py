@@ -41,6 +41,27 @@ def test_the_mlp_block(tokens, hidden, width):
 
 
 @hopper
+@pytest.mark.parametrize(("tokens", "hidden", "width"), [(1, 256, 512), (333, 64, 72), (1001, 1024, 2056)])
+def test_the_projections_around_a_mixer(tokens, hidden, width):
+    from mcore_rl.kernels.hopper.mixer import Enter, Leave
+
+    inputs = random(tokens, 1, hidden), random(hidden) / 4, random(width, hidden) / 32, random(hidden, width) / 32
+    x, scale, first, last = leaves = [tensor.float().requires_grad_() for tensor in inputs]
+    expected = x + F.linear(F.linear(norm.reference(x, scale, 1e-6, True), first).tanh(), last)
+    direction = random(*x.shape)
+    gradients = torch.autograd.grad(expected, leaves, direction.float())
+
+    x, scale, first, last = (tensor.requires_grad_() for tensor in inputs)
+    first.main_grad, last.main_grad = (gradient.clone() for gradient in gradients[2:])
+    projected, residual = Enter.apply(x, scale, first, 1e-6, True)
+    y = Leave.apply(projected.squeeze(1).tanh(), last, residual)
+    y.backward(direction)
+    ours = y, x.grad, scale.grad, first.main_grad / 2, last.main_grad / 2
+    for pair in zip(ours, (expected, *gradients), strict=True):
+        assert_near(*pair)
+
+
+@hopper
 @pytest.mark.parametrize("uses_entropy", [False, True])
 @pytest.mark.parametrize(("tokens", "temperature"), [(1, 1.0), (333, 0.7), (333, 0.04)])
 def test_the_powers_of_the_logits(tokens, temperature, uses_entropy):

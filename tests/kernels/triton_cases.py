@@ -11,6 +11,7 @@ from mcore_rl.kernels.segments import Segments
 from mcore_rl.kernels.triton import powers
 from mcore_rl.kernels.triton import softmax as fast_softmax
 from mcore_rl.kernels.triton.convolution import ConvSilu
+from mcore_rl.kernels.triton.gate import SigmoidGate
 from mcore_rl.kernels.triton.norm import RmsNorm
 from mcore_rl.kernels.triton.rotary import Rotate
 from mcore_rl.kernels.triton.swiglu import Swiglu
@@ -82,6 +83,15 @@ def test_kernels_write_into_the_gradient_of_a_split_projection():
         return norm.reference(mixed, weight, 1e-3, False, gate)
 
     assert_same(fast, reference, random(73, 67) / 9, random(32, 4), random(16))
+
+
+def test_sigmoid_gate():
+    assert_same(SigmoidGate.apply, lambda x, gate: x * gate.sigmoid(), random(5, 3, 24), sliced(5, 3, 24))
+    assert_same(
+        lambda x: SigmoidGate.apply(*sections(x, [(3, 24)] * 2)),
+        lambda x: (x[:, :72] * x[:, 72:].sigmoid()).unflatten(1, (3, 24)),
+        random(5, 144),
+    )
 
 
 def test_swiglu():

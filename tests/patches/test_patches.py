@@ -33,7 +33,7 @@ def without_megatrons_gate_slice(recipe):
     trainer = build(recipe)
     results = results_of(trainer, SAMPLES)
     attention.SelfAttention.get_query_key_value_tensors = unsliced
-    with pytest.raises(RuntimeError, match="must match the size"):
+    with pytest.raises(RuntimeError, match="invalid for input of size"):
         trainer.logprobs(SAMPLES[-2:])
     return results
 

@@ -35,16 +35,13 @@ class FusedMlp(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (x, scale, normed, pairs), (up, down) = ctx.saved_tensors, ctx.weights
+        (x, scale, normed, pairs), (up, down), (eps, centred) = ctx.saved_tensors, ctx.weights, ctx.settings
         by_y = gradients[0].contiguous().view_as(normed)
-        by_pairs, gated, by_normed = (
-            torch.empty_like(pairs),
-            x.new_empty(len(pairs), len(up) // 2),
-            x.new_empty(x.shape),
-        )
+        by_pairs, by_normed = torch.empty_like(pairs), torch.empty_like(x)
+        gated = x.new_empty(len(pairs), len(up) // 2)
         gemm_dgated_tuned.fn(by_y, down, pairs, by_pairs, gated, dynamic_scheduler=False, config=BY_GATES)
         add_weight_gradient(gated, by_y, down.main_grad)
         gemm_tuned.fn(by_pairs, up, by_normed.view_as(normed), config=BY_INPUT, concat_layout=("B",))
         gemm_tuned.fn(by_pairs.T, normed, up.main_grad, add_to_output=True, config=BY_UP, concat_layout=("out",))
-        by_x, by_scale, _ = norm.backward(x, scale, None, *ctx.settings, by_normed, added=by_y)
+        by_x, by_scale, _ = norm.backward(x, scale, None, eps, centred, by_normed, added=by_y)
         return by_x, by_scale, already_added(up), already_added(down), None, None

@@ -126,5 +126,5 @@ class RmsNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        by_y = gradients[0].contiguous()
-        return *backward(*ctx.saved_tensors, *ctx.settings, by_y, by_gate=ctx.home and ctx.home()), None, None
+        (x, weight, gate), (eps, zero_centred), by_y = ctx.saved_tensors, ctx.settings, gradients[0].contiguous()
+        return *backward(x, weight, gate, eps, zero_centred, by_y, by_gate=ctx.home and ctx.home()), None, None
