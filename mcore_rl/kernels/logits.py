@@ -7,6 +7,7 @@ import torch
 
 from mcore_rl.kernels import softmax
 from mcore_rl.kernels.choice import hopper
+from mcore_rl.patches.weight_gradients import add_weight_gradient
 
 Gradient = tuple[torch.Tensor, torch.Tensor | None]
 """By the logits, [T, V], and a factor for each of its rows that is yet to be applied, [T, 1]."""
@@ -14,6 +15,8 @@ Gradient = tuple[torch.Tensor, torch.Tensor | None]
 
 class Logits:
     """As they are. `combine` makes the whole vocabulary's statistics of those of these `rows`."""
+
+    add_weight_gradient = staticmethod(add_weight_gradient)
 
     def __init__(
         self,
@@ -38,6 +41,12 @@ class Powers:
     @staticmethod
     def applies(rows: torch.Tensor) -> bool:
         return hopper(rows) and len(rows) % 128 == rows.shape[1] % 8 == 0
+
+    @staticmethod
+    def add_weight_gradient(inputs: torch.Tensor, by_output: torch.Tensor, total: torch.Tensor) -> None:
+        from mcore_rl.kernels.hopper import products
+
+        products.add_weight_gradient(inputs, by_output, total, products.BY_HEAD)
 
     def __init__(self, hidden: torch.Tensor, rows: torch.Tensor, targets: torch.Tensor, temperature: float) -> None:
         from mcore_rl.kernels.hopper.exponentials import exponentials

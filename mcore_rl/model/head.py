@@ -10,7 +10,7 @@ import torch.distributed as dist
 from megatron.core import tensor_parallel
 
 from mcore_rl.kernels.logits import Logits, Powers
-from mcore_rl.patches.weight_gradients import add_weight_gradient, already_added
+from mcore_rl.patches.weight_gradients import already_added
 
 CHUNK_LOGITS = 1 << 30
 REFERENCE_CHUNK_LOGITS = 1 << 25
@@ -67,26 +67,25 @@ class Head(torch.nn.Module):
         def make(chunk: slice) -> Logits | Powers:
             return form(hidden[chunk], rows, targets[chunk], task.temperature)
 
-        def backward(chunk: slice, by_logits: torch.Tensor, factors: torch.Tensor | None) -> None:
-            inputs = hidden[chunk]
+        def backward(chunk: slice, logits: Logits | Powers, *by_scores: Any) -> None:
+            inputs, (by_logits, factors) = hidden[chunk], logits.gradient(*by_scores)
             torch.mm(by_logits, rows, out=by_hidden[chunk])
             if factors is not None:
                 by_hidden[chunk].mul_(factors)
                 inputs = torch.mul(inputs, factors, out=torch.empty_like(inputs))
             if weight.requires_grad:
-                add_weight_gradient(inputs, by_logits, weight.main_grad[: self.rows])
+                logits.add_weight_gradient(inputs, by_logits, weight.main_grad[: self.rows])
 
         for chunk in chunks:
             logits = make(chunk)
             logprobs[chunk], entropy[chunk] = logits.logprobs, logits.entropy
             if task.gradient and task.token_wise:
-                backward(chunk, *logits.gradient(*task.gradient(chunk, Scores(logprobs[chunk], entropy[chunk]))))
+                backward(chunk, logits, *task.gradient(chunk, Scores(logprobs[chunk], entropy[chunk])))
             del logits
         if task.gradient and not task.token_wise:
             by_logprob, by_entropy = task.gradient(slice(None), Scores(logprobs, entropy))
             for chunk in chunks:
-                own = by_logprob[chunk], None if by_entropy is None else by_entropy[chunk]
-                backward(chunk, *make(chunk).gradient(*own))
+                backward(chunk, make(chunk), by_logprob[chunk], None if by_entropy is None else by_entropy[chunk])
         return Scores(logprobs, entropy), by_hidden
 
     def _combine(self, own: torch.Tensor) -> torch.Tensor:

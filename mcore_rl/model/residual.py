@@ -38,7 +38,7 @@ class MlpBlock(Mlp):
 def _fused(first: Any, last: Any, x: torch.Tensor) -> bool:
     """Not under TP, LoRA or Transformer Engine, which all act in the linear layers' own `forward`."""
     plain = isinstance(first, NormLinear) and first.tp_group.size() == 1 and hasattr(first.weight, "main_grad")
-    return plain and hopper(x) and all(size % 8 == 0 for size in last.weight.shape)
+    return plain and hopper(x) and all(size % 8 == 0 for size in (*first.weight.shape, *last.weight.shape))
 
 
 def _arrived(linear: Any) -> torch.Tensor:

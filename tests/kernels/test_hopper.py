@@ -79,6 +79,10 @@ def test_the_powers_of_the_logits(tokens, temperature, uses_entropy):
     by_logits, factors = ours.gradient(by[0], by[1] if uses_entropy else None)
     assert_near(by_logits if factors is None else by_logits * factors, expected)
 
+    total = torch.ones(rows.shape, device="cuda")
+    ours.add_weight_gradient(hidden, expected.bfloat16(), total)
+    assert_near(total - 1, expected.T @ hidden.double())
+
 
 @pytest.mark.full
 def test_flash_attention_4_is_imported_without_vllm():

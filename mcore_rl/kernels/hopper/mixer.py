@@ -3,13 +3,10 @@
 from typing import Any
 
 import torch
-from quack.gemm_config import GemmConfig
-from quack.gemm_interface import gemm_tuned
 
+from mcore_rl.kernels.hopper.products import BY_INPUT, FORWARD, add_weight_gradient, product
 from mcore_rl.kernels.triton import norm
-from mcore_rl.patches.weight_gradients import add_weight_gradient, already_added
-
-OUT = GemmConfig(128, 192, is_dynamic_persistent=False)
+from mcore_rl.patches.weight_gradients import already_added
 
 
 class Enter(torch.autograd.Function):
@@ -22,30 +19,28 @@ class Enter(torch.autograd.Function):
         normed = norm.forward(x, scale, None, eps, centred)
         ctx.save_for_backward(x, scale, normed)
         ctx.weight, ctx.settings = weight, (eps, centred)
-        return normed @ weight.T, x
+        return product(normed, weight.T, FORWARD), x
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (x, scale, normed), (eps, centred), (by_projected, by_residual) = ctx.saved_tensors, ctx.settings, gradients
-        add_weight_gradient(normed.flatten(0, -2), by_projected.flatten(0, -2), ctx.weight.main_grad)
-        by_normed = (by_projected.flatten(0, -2) @ ctx.weight).view(x.shape)
+        add_weight_gradient(normed, by_projected, ctx.weight.main_grad)
+        by_normed = product(by_projected, ctx.weight, BY_INPUT)
         by_x, by_scale, _ = norm.backward(x, scale, None, eps, centred, by_normed, added=by_residual.contiguous())
         return by_x, by_scale, already_added(ctx.weight), None, None
 
 
 class Leave(torch.autograd.Function):
-    """The residual plus the projection of `mixed` [T, C]."""
+    """The residual [T, 1, hidden] plus the projection of `mixed` [T, C]."""
 
     @staticmethod
     def forward(ctx: Any, mixed: torch.Tensor, weight: torch.Tensor, residual: torch.Tensor) -> torch.Tensor:
-        mixed, y = mixed.contiguous(), residual.new_empty(residual.shape)
-        gemm_tuned.fn(mixed, weight.T, y.flatten(0, -2), residual.contiguous().flatten(0, -2), config=OUT)
         ctx.save_for_backward(mixed)
         ctx.weight = weight
-        return y
+        return product(mixed.unsqueeze(1), weight.T, FORWARD, residual)
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        by_y = gradients[0].flatten(0, -2)
-        add_weight_gradient(ctx.saved_tensors[0], by_y, ctx.weight.main_grad)
-        return by_y @ ctx.weight, already_added(ctx.weight), gradients[0]
+        (mixed,), (by_y,) = ctx.saved_tensors, gradients
+        add_weight_gradient(mixed, by_y, ctx.weight.main_grad)
+        return product(by_y.squeeze(1), ctx.weight, BY_INPUT), already_added(ctx.weight), by_y

@@ -86,7 +86,7 @@ class ConvSilu(torch.autograd.Function):
         count, heads, size = x.shape
         ctx.places, ctx.sizes = (count, *x.stride()[:2]), (size, len(taps), ROWS, triton.next_power_of_2(size))
         ctx.eps = eps
-        _forward[triton.cdiv(count, ROWS), heads](x, taps, offsets, y, *ctx.places, eps, *ctx.sizes)
+        _forward[triton.cdiv(count, ROWS), heads](x, taps, offsets, y, *ctx.places, eps, *ctx.sizes, num_warps=2)
         ctx.save_for_backward(x, taps, offsets)
         return y
 

@@ -8,8 +8,8 @@ import triton.language as tl
 
 from mcore_rl.kernels.triton.tiles import dense_heads, silu_and_slope
 
-PROGRAMS = 1024
-"""In the backward pass, each of which sums its own part of the weight's gradient."""
+PROGRAMS = 528
+"""In the backward pass, each of which sums its own part of the weight's gradient. An H100 has 132 SMs."""
 
 
 @triton.jit
@@ -104,12 +104,13 @@ def backward(
     by_gate: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
     """The gradients by x, plus `added`, by the weight, and by the gate, which goes to `by_gate` if that is given."""
-    by_x, parts = torch.empty_like(by_y), torch.empty(PROGRAMS, len(weight), device=x.device)
+    programs = 4 * PROGRAMS if gate is None else PROGRAMS
+    by_x, parts = torch.empty_like(by_y), torch.empty(programs, len(weight), device=x.device)
     by_gate = torch.empty_like(by_y) if by_gate is None and gate is not None else by_gate
     x, gate = _heads(x), None if gate is None else _heads(gate)
     outputs = by_x, parts, by_gate, 0 if by_gate is None else _heads(by_gate).stride(0)
     settings = _settings(x, gate, eps, zero_centred)
-    _backward[(PROGRAMS,)](
+    _backward[(programs,)](
         x, weight, gate, by_y, added, *outputs, *settings, num_warps=4 if settings[-1] <= 2048 else 8
     )
     return by_x, parts.sum(0).to(weight.dtype), by_gate
