@@ -41,6 +41,19 @@ def test_the_mlp_block(tokens, hidden, width):
 
 
 @hopper
+def test_the_mlp_block_with_more_values_than_an_int32_counts():
+    from mcore_rl.kernels.hopper.mlp import FusedMlp
+
+    def last_rows(x):
+        y = FusedMlp.apply(x.requires_grad_(), scale, up, down, 1e-6, True)
+        return torch.cat([y[-64:], torch.autograd.grad(y, x, y)[0][-64:]])
+
+    long, scale, up, down = random(180_000, 1, 64), random(64) / 4, random(12288, 64) / 8, random(64, 6144) / 32
+    up.main_grad, down.main_grad = up.float(), down.float()
+    assert_near(last_rows(long[-64:].clone()), last_rows(long))
+
+
+@hopper
 @pytest.mark.parametrize(("tokens", "hidden", "width"), [(1, 256, 512), (333, 64, 72), (1001, 1024, 2056)])
 def test_the_projections_around_a_mixer(tokens, hidden, width):
     from mcore_rl.kernels.hopper.mixer import Enter, Leave
