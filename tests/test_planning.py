@@ -36,15 +36,17 @@ def memory(shape, *overrides, tokens=16384):
 @pytest.mark.parametrize(
     ("shape", "setting", "tokens", "measured"),
     [
-        ("0.8B", "train.recompute=none", 16384, 37.8),
-        ("2B", "train.recompute=none", 16384, 64.0),
-        ("2B", "train.recompute=full", 131072, 64.1),
-        ("35B-A3B-4-layers", "train.optimizer_on_host=true", 16384, 35.3),
+        ("0.8B", "train.recompute=none", 16384, 38.4),
+        ("2B", "train.recompute=none", 16384, 64.2),
+        ("2B", "train.recompute=full", 131072, 65.7),
+        ("2B", "train.recompute=offload", 262144, 53.3),
+        ("9B-8-layers", "train.optimizer_on_host=true", 16384, 42.4),
+        ("35B-A3B-4-layers", "train.optimizer_on_host=true", 16384, 41.8),
         ("9B", "train.recompute=full lora.rank=16", 32768, 38.0),
     ],
 )
 def test_estimates_are_near_the_peaks_measured_on_an_h100(shape, setting, tokens, measured):
-    assert memory(shape, *setting.split(), tokens=tokens).peak / GIB == pytest.approx(measured, rel=0.15)
+    assert memory(shape, *setting.split(), tokens=tokens).peak / GIB == pytest.approx(measured, rel=0.1)
 
 
 def test_each_kind_of_parallelism_divides_its_part():

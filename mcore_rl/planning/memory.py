@@ -75,7 +75,10 @@ def _stage(recipe: Recipe, model: Architecture, stage: int, tokens: int) -> Esti
     activations = (kept * in_flight + max(working, logits)) * width
     gpu = {"weights": held * width, "gradients": learning * 4, "optimizer": 0 if on_host else state}
     host = {"optimizer": state * on_host, "activations": inputs * in_flight * width * (recompute == "offload")}
-    return Estimate(gpu | {"activations": activations}, host)
+    gpu["activations"] = activations
+    if on_host and width == 2 and 4 * updated > activations:  # Megatron makes the master weights on the GPU
+        gpu["start-up"] = 4 * updated - activations
+    return Estimate(gpu, host)
 
 
 def _activations(
