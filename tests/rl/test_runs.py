@@ -124,14 +124,15 @@ def test_a_toy_learns_to_use_the_calculator(tmp_path):
     (tmp_path / "toy" / "chat_template.jinja").write_text(template)
     both["sft"]["data"]["max_length"] = 256
     both["sft"]["train"] |= {"steps": 450, "batch_size": 24, "lr": 2.5e-3}
-    both["rl"]["train"] |= {"steps": 12, "batch_size": 4}
+    both["rl"]["train"] |= {"steps": 28, "batch_size": 8, "lr": 1e-4}  # faster, it may confuse its two turns
     both["rl"]["rollout"] |= {"tools": "calculator", "max_turns": 2, "max_new_tokens": 128}
     both["rl"]["reward"]["function"] = f"{HERE}/user_code.py:last_line"
     for command, recipe in both.items():
         (tmp_path / f"{command}.yaml").write_text(yaml.safe_dump(recipe))
         Command(command, tmp_path / f"{command}.yaml").finish()
     metrics = assert_learnt(tmp_path / "rl")
-    assert metrics[-1]["environment/tool_calls"] > metrics[0]["environment/tool_calls"]
+    calls = [line["environment/tool_calls"] for line in metrics]
+    assert fmean(calls[-5:]) > 1.3 * fmean(calls[:5])
     assert max(line["rollout/logprob_diff_mean"] for line in metrics) < 0.05
 
 
