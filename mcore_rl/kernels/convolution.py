@@ -9,22 +9,26 @@ from mcore_rl.kernels.segments import Segments
 L2_EPS = 1e-6
 
 
-def conv_silu(x: torch.Tensor, weight: torch.Tensor, segments: Segments, unit_length: bool) -> torch.Tensor:
-    """[T, H, D] from x [T, H, D] and one filter per channel, [H * D, width]."""
-    y = _within_segments(x, weight, segments, unit_length)
+def conv_silu(
+    x: torch.Tensor, weight: torch.Tensor, segments: Segments, unit_length: bool, first: int = 0
+) -> torch.Tensor:
+    """[T, H, D] from x [T, H, D] and one filter per channel: H * D rows of weight [C, ..., width], from `first`."""
+    y = _within_segments(x, weight, segments, unit_length, first)
     if not segments.forks:
         return y
-    seams = segments.seams(weight.shape[1] - 1)  # only these tokens reach back into an ancestor
-    again = _within_segments(x.index_select(0, seams.tokens), weight, seams.segments, unit_length)
+    seams = segments.seams(weight.shape[-1] - 1)  # only these tokens reach back into an ancestor
+    again = _within_segments(x.index_select(0, seams.tokens), weight, seams.segments, unit_length, first)
     return y.index_copy_(0, seams.tokens[seams.own], again.index_select(0, seams.own))
 
 
-def _within_segments(x: torch.Tensor, weight: torch.Tensor, segments: Segments, unit_length: bool) -> torch.Tensor:
+def _within_segments(
+    x: torch.Tensor, weight: torch.Tensor, segments: Segments, unit_length: bool, first: int
+) -> torch.Tensor:
     if tuned(x):
         from mcore_rl.kernels.triton.convolution import ConvSilu
 
-        return ConvSilu.apply(x, weight, segments.offsets, L2_EPS if unit_length else None)
-    return reference(x, weight, segments, unit_length)
+        return ConvSilu.apply(x, weight, segments.offsets, L2_EPS if unit_length else None, first)
+    return reference(x, weight.flatten(1).narrow(0, first, x.shape[1] * x.shape[2]), segments, unit_length)
 
 
 def reference(x: torch.Tensor, weight: torch.Tensor, segments: Segments, unit_length: bool) -> torch.Tensor:

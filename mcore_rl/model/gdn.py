@@ -4,15 +4,15 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core.transformer import MegatronModule, TransformerConfig
 
 from mcore_rl.kernels.convolution import conv_silu
+from mcore_rl.kernels.decay import decay_and_beta
 from mcore_rl.kernels.delta_rule import delta_rule
 from mcore_rl.kernels.norm import rms_norm
 from mcore_rl.kernels.sections import sections
 from mcore_rl.kernels.segments import Segments
-from mcore_rl.model.context import share, to_heads, to_tokens
+from mcore_rl.model.context import to_heads, to_tokens
 from mcore_rl.model.layers import parameter
 from mcore_rl.model.pack import Pack
 from mcore_rl.model.residual import around
@@ -48,19 +48,19 @@ class GatedDeltaNet(MegatronModule):
     def _mix(self, segments: Segments, projected: torch.Tensor) -> torch.Tensor:
         shapes = [(self.sections[0] // self.key_dim, self.key_dim)] * 2 + [(self.sections[-1], self.value_dim)] * 2
         query, key, value, z, gates = sections(projected, [*shapes, (2, self.sections[-1])])
-        beta, alpha = gates.float().unbind(1)
-        query_filter, key_filter, value_filter = self.conv1d().squeeze(1).split(self.sections[:3])
+        filters, keys = self.conv1d(), self.sections[0]
 
-        def convolved(x: torch.Tensor, filters: torch.Tensor, unit_length: bool) -> torch.Tensor:
-            return conv_silu(to_heads(x, self.cp), share(filters, self.cp), segments, unit_length)
+        def convolved(x: torch.Tensor, start: int, unit_length: bool) -> torch.Tensor:
+            x = to_heads(x, self.cp)
+            return conv_silu(x, filters, segments, unit_length, start + self.cp.rank() * x.shape[1] * x.shape[2])
 
-        log_decay = -self.A_log.float().exp() * F.softplus(alpha + self.dt_bias)
+        log_decay, beta = (to_heads(gate, self.cp) for gate in decay_and_beta(gates, self.A_log, self.dt_bias))
         mixed = delta_rule(
-            convolved(query, query_filter, unit_length=True),
-            convolved(key, key_filter, unit_length=True),
-            convolved(value, value_filter, unit_length=False),
-            to_heads(log_decay, self.cp),
-            to_heads(beta.sigmoid(), self.cp),
+            convolved(query, 0, unit_length=True),
+            convolved(key, keys, unit_length=True),
+            convolved(value, 2 * keys, unit_length=False),
+            log_decay,
+            beta,
             segments,
         )
         mixed = to_tokens(mixed, self.cp)

@@ -5,12 +5,14 @@ import math
 import pytest
 import torch
 
-from mcore_rl.kernels import convolution, norm, rotary, softmax, swiglu
+from mcore_rl.kernels import convolution, decay, norm, rotary, softmax, swiglu
 from mcore_rl.kernels.sections import sections
 from mcore_rl.kernels.segments import Segments
+from mcore_rl.kernels.triton import norm as fast_norm
 from mcore_rl.kernels.triton import powers
 from mcore_rl.kernels.triton import softmax as fast_softmax
 from mcore_rl.kernels.triton.convolution import ConvSilu
+from mcore_rl.kernels.triton.decay import DecayAndBeta
 from mcore_rl.kernels.triton.gate import SigmoidGate
 from mcore_rl.kernels.triton.norm import RmsNorm
 from mcore_rl.kernels.triton.rotary import Rotate
@@ -40,20 +42,22 @@ def assert_same(fast, reference, *inputs):
 
 
 @pytest.mark.parametrize("unit_length", [False, True])
-@pytest.mark.parametrize(("size", "width"), [(128, 4), (24, 3)])
-def test_convolution(unit_length, size, width):
-    segments = Segments((1, 3, 65, 2, 70), DEVICE)
+@pytest.mark.parametrize(("heads", "size", "width", "last"), [(2, 128, 4, 58), (3, 24, 3, 12), (4, 16, 4, 9)])
+def test_convolution(unit_length, heads, size, width, last):
+    """The last program gets one token, three, or a whole run."""
+    segments = Segments((1, 3, 65, 2, last), DEVICE)
     assert_same(
         lambda x, weight: ConvSilu.apply(x, weight, segments.offsets, convolution.L2_EPS if unit_length else None),
         lambda x, weight: convolution.reference(x, weight, segments, unit_length),
-        sliced(141, 2, size),
-        random(2 * size, width),
+        sliced(71 + last, heads, size),
+        random(heads * size, width),
     )
 
 
 @pytest.mark.parametrize("zero_centred", [False, True])
 def test_norm(zero_centred, monkeypatch):
-    monkeypatch.setattr("mcore_rl.kernels.triton.norm.PROGRAMS", 3)
+    for name in ("PLAIN", "GATED"):
+        monkeypatch.setattr(fast_norm, name, (3, *getattr(fast_norm, name)[1:]))
     assert_same(
         lambda x, weight: RmsNorm.apply(x, weight, None, 1e-3, zero_centred),
         lambda x, weight: norm.reference(x, weight, 1e-3, zero_centred),
@@ -83,6 +87,54 @@ def test_kernels_write_into_the_gradient_of_a_split_projection():
         return norm.reference(mixed, weight, 1e-3, False, gate)
 
     assert_same(fast, reference, random(73, 67) / 9, random(32, 4), random(16))
+
+
+def test_a_norm_writes_into_the_gradient_of_a_split_projection():
+    assert_same(
+        lambda x, weight: RmsNorm.apply(sections(x, [(5,), (3, 24)])[1], weight, None, 1e-3, True),
+        lambda x, weight: norm.reference(x[:, 5:].unflatten(1, (3, 24)), weight, 1e-3, True),
+        random(9, 77),
+        random(24),
+    )
+
+
+@pytest.mark.parametrize("heads", [3, 16])
+def test_decay_and_beta(heads):
+    assert_same(
+        lambda x, *weights: torch.stack(DecayAndBeta.apply(sections(x, [(5,), (2, heads)])[1], *weights)),
+        lambda x, *weights: torch.stack(decay.reference(x[:, 5:].unflatten(1, (2, heads)), *weights)),
+        3 * random(150, 5 + 2 * heads),
+        random(heads),
+        random(heads),
+    )
+
+
+def test_a_slow_decay_keeps_its_digits():
+    """It compounds over a whole sample."""
+    inputs = torch.linspace(-40, 100, 1400, device=DEVICE).expand(1, 2, -1).permute(2, 1, 0), random(1), random(1)
+    torch.testing.assert_close(DecayAndBeta.apply(*inputs), decay.reference(*inputs), rtol=2e-5, atol=0)
+
+
+def test_small_weights_add_their_gradients_to_ddps_buffer():
+    segments, inputs = Segments((3, 30), DEVICE), (random(33, 2, 16), random(70, 1, 4), *random(3, 16))
+
+    def fast(x, filters, scale, *gates):
+        x = ConvSilu.apply(ConvSilu.apply(x, filters, segments.offsets, None, 3), filters, segments.offsets, None, 35)
+        return sum(DecayAndBeta.apply(RmsNorm.apply(x, scale, None, 1e-3, True), *gates)).square().sum()
+
+    def reference(x, filters, scale, *gates):
+        for own in (filters[3:35, 0], filters[35:67, 0]):
+            x = convolution.reference(x, own, segments, False)
+        return sum(decay.reference(norm.reference(x, scale, 1e-3, True), *gates)).square().sum()
+
+    x, *weights = (tensor.clone().requires_grad_() for tensor in inputs)
+    expected = torch.autograd.grad(reference(x, *weights), weights)
+    for weight, gradient in zip(weights, expected, strict=True):
+        weight.main_grad = gradient.clone()
+    fast(x, *weights).backward()
+    for weight, gradient in zip(weights, expected, strict=True):
+        assert weight.grad_added_to_main_grad and not weight.grad.any()
+        assert (weight.main_grad - 2 * gradient).abs().max() <= 2e-5 * gradient.abs().max()
 
 
 def test_sigmoid_gate():

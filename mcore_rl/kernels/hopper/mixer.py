@@ -17,16 +17,16 @@ class Enter(torch.autograd.Function):
         ctx: Any, x: torch.Tensor, scale: torch.Tensor, weight: torch.Tensor, eps: float, centred: bool
     ) -> tuple[torch.Tensor, torch.Tensor]:
         normed = norm.forward(x, scale, None, eps, centred)
-        ctx.save_for_backward(x, scale, normed)
-        ctx.weight, ctx.settings = weight, (eps, centred)
+        ctx.save_for_backward(x, normed)
+        ctx.scale, ctx.weight, ctx.settings = scale, weight, (eps, centred)
         return product(normed, weight.T, FORWARD), x
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (x, scale, normed), (eps, centred), (by_projected, by_residual) = ctx.saved_tensors, ctx.settings, gradients
+        (x, normed), (eps, centred), (by_projected, by_residual) = ctx.saved_tensors, ctx.settings, gradients
         add_weight_gradient(normed, by_projected, ctx.weight.main_grad)
         by_normed = product(by_projected, ctx.weight, BY_INPUT)
-        by_x, by_scale, _ = norm.backward(x, scale, None, eps, centred, by_normed, added=by_residual.contiguous())
+        by_x, by_scale, _ = norm.backward(x, ctx.scale, None, eps, centred, by_normed, added=by_residual.contiguous())
         return by_x, by_scale, already_added(ctx.weight), None, None
 
 

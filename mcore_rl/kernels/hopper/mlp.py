@@ -28,13 +28,13 @@ class FusedMlp(torch.autograd.Function):
         normed = norm.forward(x, scale, None, eps, centred).flatten(0, -2)
         pairs, gated = x.new_empty(len(normed), len(up)), x.new_empty(len(normed), len(up) // 2)
         gemm_gated_tuned.fn(normed, up.T, pairs, gated, config=FORWARD, concat_layout=("B",))
-        ctx.save_for_backward(x, scale, normed, pairs)
-        ctx.weights, ctx.settings = (up, down), (eps, centred)
+        ctx.save_for_backward(x, normed, pairs)
+        ctx.weights, ctx.settings = (scale, up, down), (eps, centred)
         return product(gated, down.T, FORWARD, x).view(x.shape)
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (x, scale, normed, pairs), (up, down), (eps, centred) = ctx.saved_tensors, ctx.weights, ctx.settings
+        (x, normed, pairs), (scale, up, down), (eps, centred) = ctx.saved_tensors, ctx.weights, ctx.settings
         by_y = gradients[0].contiguous().view_as(normed)
         by_pairs, by_normed = torch.empty_like(pairs), torch.empty_like(x)
         gated = x.new_empty(len(pairs), len(up) // 2)

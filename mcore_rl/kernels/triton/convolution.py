@@ -1,4 +1,8 @@
-"""Convolution, SiLU and unit length in one pass. A program has a run of tokens of one head."""
+"""Convolution, SiLU and unit length in one pass.
+
+A program is one warp. It walks along a run of tokens of G heads with the last K in registers, so each value is read
+and written once.
+"""
 # mypy: disable-error-code="assignment, misc"
 # Triton unrolls loops over tuples that grow, which mypy cannot follow.
 
@@ -8,94 +12,121 @@ import torch
 import triton
 import triton.language as tl
 
-from mcore_rl.kernels.triton.tiles import dense_heads, silu_and_slope
+from mcore_rl.kernels.triton.tiles import dense_heads, reported, sigmoid, silu_and_slope, total_of
 
-ROWS = 16
-RUN = 64
-"""The tokens of a forward, and of a backward program."""
-STAGES = 6
+FORWARD = (2112, 2, 3, 4)
+BACKWARD = (1056, 2, 3, 3)
+"""The programs, few enough for an H100 to run all at once; the heads of each; and the tokens that each loads ahead."""
+SHORTEST_RUN = 16
 
 
-@triton.jit(do_not_specialize=["count"])
-def _forward(
-    X, W, OFFSETS, Y, count, token_stride, head_stride,
-    EPS: tl.constexpr, D: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
-):  # fmt: skip
-    head, columns = tl.program_id(1), tl.arange(0, WIDTH)[None, :]
-    tokens = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    inside, offsets = (tokens < count) & (columns < D), tl.load(OFFSETS + tokens, tokens < count, 0)
-    y = tl.zeros([ROWS, WIDTH], tl.float32)
+@triton.jit
+def _start(
+    X, W, run, token_stride, head_stride, D: tl.constexpr, K: tl.constexpr, G: tl.constexpr, WIDTH: tl.constexpr
+):
+    """The taps and the tokens before the run are tuples, by lag. With an axis for heads, Triton would transpose."""
+    heads, columns = tl.program_id(1) * G + tl.arange(0, G * WIDTH) // WIDTH, tl.arange(0, G * WIDTH) % WIDTH
+    inside, own, first = columns < D, heads * D + columns, tl.program_id(0).to(tl.int64) * run
+    X += heads * head_stride + columns
+    taps, window = (), ()
     for lag in tl.static_range(K):
-        x = tl.load(X + (tokens - lag) * token_stride + head * head_stride + columns, inside & (tokens >= lag), 0.0)
-        tap = tl.load(W + ((K - 1 - lag) * tl.num_programs(1) + head) * D + columns, columns < D, 0.0)
-        y += tl.where(offsets >= lag, x, 0.0).to(tl.float32) * tap
-    y *= tl.sigmoid(y)
-    if EPS is not None:
-        y *= tl.rsqrt(tl.sum(y * y, 1) + EPS)[:, None]
-    tl.store(Y + (tokens * tl.num_programs(1) + head) * D + columns, y, inside)
-
-
-@triton.jit(do_not_specialize=["count"])
-def _backward(
-    X, W, OFFSETS, DY, DX, DW, count, token_stride, head_stride, dx_stride,
-    EPS: tl.constexpr, D: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr, RUN: tl.constexpr, STAGES: tl.constexpr,
-):  # fmt: skip
-    """One warp walks along its tokens with the last K in registers, so each value is read and written once."""
-    columns, channels = tl.arange(0, WIDTH), tl.num_programs(1) * D
-    inside, own, first = columns < D, tl.program_id(1) * D + columns, tl.program_id(0).to(tl.int64) * RUN
-    X += tl.program_id(1) * head_stride + columns
-    zeros = tl.zeros([WIDTH], tl.float32)
-    taps, window, by_window, by_taps = (), (), (zeros,) * K, (zeros,) * K  # all by lag
-    for lag in tl.static_range(K):
-        taps += (tl.load(W + (K - 1 - lag) * channels + own, inside, 0.0),)
+        taps += (tl.load(W + own * K + K - 1 - lag, inside, 0.0).to(tl.float32),)
         window += (tl.load(X + (first - 1 - lag) * token_stride, inside & (first > lag), 0.0).to(tl.float32),)
-    for step in tl.range(RUN + K - 1, num_stages=STAGES):
+    return X, inside, own, first, taps, window
+
+
+@triton.jit
+def _head_sums(x, G: tl.constexpr, WIDTH: tl.constexpr):
+    return tl.sum(x.reshape(G, WIDTH), 1, keep_dims=True).broadcast_to(G, WIDTH).reshape(G * WIDTH)
+
+
+@triton.jit
+def _convolve(x, window, taps, offset, K: tl.constexpr):
+    seen, total = (x,), x * taps[0]
+    for lag in tl.static_range(1, K):
+        seen += (tl.where(offset >= lag, window[lag - 1], 0.0),)
+        total += seen[lag] * taps[lag]
+    return seen, total
+
+
+@triton.jit(do_not_specialize=["count", "run"])
+def _forward(
+    X, W, OFFSETS, Y, count, run, token_stride, head_stride, EPS: tl.constexpr,
+    H: tl.constexpr, D: tl.constexpr, K: tl.constexpr, G: tl.constexpr, WIDTH: tl.constexpr, STAGES: tl.constexpr,
+    UNROLL: tl.constexpr,
+):  # fmt: skip
+    X, inside, own, first, taps, window = _start(X, W, run, token_stride, head_stride, D, K, G, WIDTH)
+    for step in tl.range(tl.minimum(run, count - first).to(tl.int32), num_stages=STAGES, loop_unroll_factor=UNROLL):
         token = first + step
-        offset = tl.load(OFFSETS + token, token < count, 0)
-        x = tl.load(X + token * token_stride, inside & (token < count), 0.0).to(tl.float32)
-        by_y = tl.load(DY + token * channels + own, inside & (token < count), 0.0).to(tl.float32)
-        seen, total = (x,), x * taps[0]
-        for lag in tl.static_range(1, K):
-            seen += (tl.where(offset >= lag, window[lag - 1], 0.0),)
-            total += seen[lag] * taps[lag]
+        x = tl.load(X + token * token_stride, inside, 0.0).to(tl.float32)
+        window, y = _convolve(x, window, taps, tl.load(OFFSETS + token), K)
+        y *= sigmoid(y)
+        if EPS is not None:
+            y *= tl.rsqrt(_head_sums(y * y, G, WIDTH) + EPS)
+        tl.store(Y + token * (H * D) + own, y, inside)
+
+
+@triton.jit(do_not_specialize=["count", "run"])
+def _backward(
+    X, W, OFFSETS, DY, DX, DW, dx_stride, count, run, token_stride, head_stride, EPS: tl.constexpr,
+    H: tl.constexpr, D: tl.constexpr, K: tl.constexpr, G: tl.constexpr, WIDTH: tl.constexpr, STAGES: tl.constexpr,
+    UNROLL: tl.constexpr,
+):  # fmt: skip
+    X, inside, own, first, taps, window = _start(X, W, run, token_stride, head_stride, D, K, G, WIDTH)
+    zeros = tl.zeros([G * WIDTH], tl.float32)
+    by_window, by_taps = (zeros,) * K, (zeros,) * K
+    left = tl.minimum(run + K - 1, count - first).to(tl.int32)
+    for step in tl.range(tl.minimum(run, left) + K - 1, num_stages=STAGES, loop_unroll_factor=UNROLL):
+        token = first + step
+        offset = tl.load(OFFSETS + token, step < left, 0)
+        x = tl.load(X + token * token_stride, inside & (step < left), 0.0).to(tl.float32)
+        by_y = tl.load(DY + token * (H * D) + own, inside & (step < left), 0.0).to(tl.float32)
+        window, total = _convolve(x, window, taps, offset, K)
         y, slope = silu_and_slope(total)
         if EPS is not None:
-            scale = tl.rsqrt(tl.sum(y * y) + EPS)
-            by_y = (by_y - y * (scale * scale * tl.sum(by_y * y))) * scale
+            scale = tl.rsqrt(_head_sums(y * y, G, WIDTH) + EPS)
+            by_y = (by_y - y * (scale * scale * _head_sums(by_y * y, G, WIDTH))) * scale
         by_total = by_y * slope
-        counted = by_total * (step < RUN)  # the tokens beyond belong to the next program
+        counted = by_total * (step < run)  # the tokens beyond belong to the next program
         by_seen, summed = (by_total * taps[0],), (by_taps[0] + counted * x,)
         for lag in tl.static_range(1, K):
-            by_seen += (by_window[lag - 1] + tl.where(offset >= lag, by_total, 0.0) * taps[lag],)
-            summed += (by_taps[lag] + counted * seen[lag],)
-        window, by_window, by_taps = seen, by_seen, summed
-        done = token - (K - 1)
-        tl.store(DX + done * dx_stride + own, by_seen[K - 1], inside & (done >= first) & (done < count))
+            by_seen += (tl.where(offset >= lag, by_window[lag - 1] + by_total * taps[lag], by_window[lag - 1]),)
+            summed += (by_taps[lag] + counted * window[lag],)
+        by_window, by_taps = by_seen, summed
+        tl.store(DX + (token - (K - 1)) * dx_stride + own, by_seen[K - 1], inside & (step >= K - 1))
+
+    places = tl.arange(0, triton.next_power_of_2(K))[None, :]
+    by_filters = tl.zeros([G * WIDTH, places.shape[1]], tl.float32)
     for lag in tl.static_range(K):
-        tl.store(DW + (tl.program_id(0) * K + K - 1 - lag) * channels + own, by_taps[lag], inside)
+        by_filters = tl.where(places == K - 1 - lag, by_taps[lag][:, None], by_filters)
+    tl.atomic_add(DW + own[:, None] * K + places, by_filters, inside[:, None] & (places < K), sem="relaxed")
+
+
+def _launch(kernel: Any, plan: tuple[int, ...], eps: float | None, x: torch.Tensor, *others: Any) -> None:
+    (count, heads, size), (programs, together, *loop) = x.shape, plan
+    together = 1 if heads % together else together
+    run = max(SHORTEST_RUN, triton.cdiv(count, max(1, programs * together // heads)))
+    sizes = heads, size, others[0].shape[-1], together, triton.next_power_of_2(size), *loop
+    kernel[triton.cdiv(count, run), heads // together](
+        x, *others, count, run, *x.stride()[:2], eps, *sizes, num_warps=1
+    )
 
 
 class ConvSilu(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: torch.Tensor, weight: torch.Tensor, offsets: torch.Tensor, eps: float | None
+        ctx: Any, x: torch.Tensor, weight: torch.Tensor, offsets: torch.Tensor, eps: float | None, first: int = 0
     ) -> torch.Tensor:
-        ctx.home = getattr(x, "gradient_home", None)
-        x, y = dense_heads(x), torch.empty(x.shape, dtype=x.dtype, device=x.device)
-        taps = weight.T.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
-        count, heads, size = x.shape
-        ctx.places, ctx.sizes = (count, *x.stride()[:2]), (size, len(taps), ROWS, triton.next_power_of_2(size))
-        ctx.eps = eps
-        _forward[triton.cdiv(count, ROWS), heads](x, taps, offsets, y, *ctx.places, eps, *ctx.sizes, num_warps=2)
-        ctx.save_for_backward(x, taps, offsets)
+        ctx.home, ctx.weight, ctx.eps, ctx.first = getattr(x, "gradient_home", None), weight, eps, first
+        x, y = dense_heads(x), x.new_empty(x.shape)
+        _launch(_forward, FORWARD, eps, x, weight[first:].contiguous(), offsets, y)
+        ctx.save_for_backward(x, offsets)
         return y
 
     @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None, None]:
-        x, taps, offsets = ctx.saved_tensors
-        (count, heads, size), by_y = x.shape, gradients[0].contiguous()
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (x, offsets), by_y, total = ctx.saved_tensors, gradients[0].contiguous(), total_of(ctx.weight)
         by_x = ctx.home() if ctx.home else torch.empty_like(by_y)
-        parts = torch.empty(triton.cdiv(count, RUN), *taps.shape, device=x.device)
-        sizes = by_x.stride(0), ctx.eps, size, len(taps), triton.next_power_of_2(size), RUN, STAGES
-        _backward[len(parts), heads](x, taps, offsets, by_y, by_x, parts, *ctx.places, *sizes, num_warps=1)
-        return by_x, parts.sum(0).T, None, None
+        outputs = by_x, total[ctx.first :], by_x.stride(0)
+        _launch(_backward, BACKWARD, ctx.eps, x, ctx.weight[ctx.first :].contiguous(), offsets, by_y, *outputs)
+        return by_x, reported(ctx.weight, total), None, None, None

@@ -6,11 +6,13 @@ import torch
 import triton
 import triton.language as tl
 
+from mcore_rl.kernels.triton.tiles import sigmoid
+
 
 @triton.jit
 def _forward(X, G, Y, g_row, C: tl.constexpr, WIDTH: tl.constexpr):
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
-    opening = tl.sigmoid(tl.load(G + row * g_row + columns, columns < C).to(tl.float32))
+    opening = sigmoid(tl.load(G + row * g_row + columns, columns < C).to(tl.float32))
     tl.store(Y + row * C + columns, tl.load(X + row * C + columns, columns < C) * opening, columns < C)
 
 
@@ -18,7 +20,7 @@ def _forward(X, G, Y, g_row, C: tl.constexpr, WIDTH: tl.constexpr):
 def _backward(X, G, DY, DX, DG, g_row, dg_row, C: tl.constexpr, WIDTH: tl.constexpr):
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
     inside, at = columns < C, row * C + columns
-    opening = tl.sigmoid(tl.load(G + row * g_row + columns, inside).to(tl.float32))
+    opening = sigmoid(tl.load(G + row * g_row + columns, inside).to(tl.float32))
     by_x = tl.load(DY + at, inside) * opening
     tl.store(DX + at, by_x, inside)
     tl.store(DG + row * dg_row + columns, by_x * tl.load(X + at, inside) * (1 - opening), inside)

@@ -6,16 +6,21 @@ import torch
 import triton
 import triton.language as tl
 
-from mcore_rl.kernels.triton.tiles import dense_heads, silu_and_slope
+from mcore_rl.kernels.triton.tiles import dense_heads, reported, sigmoid, silu_and_slope, total_of
 
-PROGRAMS = 528
-"""In the backward pass, each of which sums its own part of the weight's gradient. An H100 has 132 SMs."""
+PLAIN = (528, 2048, 4, 3)
+GATED = (528, 2048, 4, 3)
+"""For the backward pass: the programs, a multiple of an H100's 132 SMs; their tile, warps, and tiles loaded ahead."""
+
+
+@triton.jit
+def _places(rows, columns, H, token_stride, head_stride):
+    return (rows // H * token_stride + rows % H * head_stride)[:, None] + columns
 
 
 @triton.jit
 def _rows(pointer, rows, columns, inside, H, token_stride, head_stride):
-    starts = rows // H * token_stride + rows % H * head_stride
-    return tl.load(pointer + starts[:, None] + columns, inside, 0.0).to(tl.float32)
+    return tl.load(pointer + _places(rows, columns, H, token_stride, head_stride), inside, 0.0).to(tl.float32)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -29,19 +34,21 @@ def _forward(
     y = x * tl.rsqrt(tl.sum(x * x, 1) / D + eps)[:, None] * (tl.load(W + columns, columns < D).to(tl.float32) + OFFSET)
     if G is not None:
         gate = _rows(G, rows, columns, inside, H, g_token, g_head)
-        y *= gate * tl.sigmoid(gate)
+        y *= gate * sigmoid(gate)
     tl.store(Y + rows[:, None] * D + columns, y, inside)
 
 
 @triton.jit(do_not_specialize=["count"])
 def _backward(
-    X, W, G, DY, ADDED, DX, DW, DG, dg_token, count, x_token, x_head, g_token, g_head, eps,
+    X, W, G, DY, ADDED, DW, DX, DG, dx_token, dg_token, count, x_token, x_head, g_token, g_head, eps,
     H: tl.constexpr, D: tl.constexpr, OFFSET: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
+    STAGES: tl.constexpr,
 ):  # fmt: skip
     columns = tl.arange(0, WIDTH)[None, :]
-    weight = tl.load(W + columns, columns < D, 0.0).to(tl.float32) + OFFSET
+    # Loaded as one row, the weight would get a layout of its own, and the loop would compute in both.
+    weight = tl.load(W + columns.broadcast_to(ROWS, WIDTH), columns < D, 0.0).to(tl.float32) + OFFSET
     by_weight = tl.zeros([ROWS, WIDTH], tl.float32)
-    for first in range(tl.program_id(0) * ROWS, count, tl.num_programs(0) * ROWS):
+    for first in tl.range(tl.program_id(0) * ROWS, count, tl.num_programs(0) * ROWS, num_stages=STAGES):
         rows = (first + tl.arange(0, ROWS)).to(tl.int64)
         inside, dense = (rows[:, None] < count) & (columns < D), rows[:, None] * D + columns
         x = _rows(X, rows, columns, inside, H, x_token, x_head)
@@ -50,37 +57,25 @@ def _backward(
         unit = x * scale
         if G is not None:
             silu, slope = silu_and_slope(_rows(G, rows, columns, inside, H, g_token, g_head))
-            tl.store(
-                DG + (rows // H * dg_token + rows % H * D)[:, None] + columns, by_y * unit * weight * slope, inside
-            )
+            tl.store(DG + _places(rows, columns, H, dg_token, D), by_y * unit * weight * slope, inside)
             by_y *= silu
         by_weight += by_y * unit
         by_unit = by_y * weight
         by_x = (by_unit - unit * (tl.sum(by_unit * unit, 1) / D)[:, None]) * scale
         if ADDED is not None:
             by_x += tl.load(ADDED + dense, inside, 0.0).to(tl.float32)
-        tl.store(DX + dense, by_x, inside)
-    tl.store(DW + tl.program_id(0) * D + columns, tl.sum(by_weight, 0)[None, :], columns < D)
+        tl.store(DX + _places(rows, columns, H, dx_token, D), by_x, inside)
+    tl.atomic_add(DW + columns, tl.sum(by_weight, 0)[None, :], columns < D, sem="relaxed")
 
 
 def _heads(x: torch.Tensor) -> torch.Tensor:
     return dense_heads(x.reshape(-1, *x.shape[-2:]) if x.ndim > 2 else x[:, None])
 
 
-def _settings(x: torch.Tensor, gate: torch.Tensor | None, eps: float, zero_centred: bool) -> tuple[Any, ...]:
+def _settings(x: torch.Tensor, gate: torch.Tensor | None, eps: float, centred: bool, tile: int) -> tuple[Any, ...]:
     tokens, heads, size = x.shape
-    width, strides = triton.next_power_of_2(size), (x if gate is None else gate).stride()
-    return (
-        tokens * heads,
-        *x.stride()[:2],
-        *strides[:2],
-        eps,
-        heads,
-        size,
-        int(zero_centred),
-        max(1, 2048 // width),
-        width,
-    )
+    width, strides = triton.next_power_of_2(size), (*x.stride()[:2], *(x if gate is None else gate).stride()[:2])
+    return tokens * heads, *strides, eps, heads, size, int(centred), max(1, tile // width), width
 
 
 def forward(
@@ -88,7 +83,7 @@ def forward(
 ) -> torch.Tensor:
     y = torch.empty(x.shape, dtype=x.dtype, device=x.device)
     x, gate = _heads(x), None if gate is None else _heads(gate)
-    settings = count, *_, rows, width = _settings(x, gate, eps, zero_centred)
+    settings = count, *_, rows, width = _settings(x, gate, eps, zero_centred, 2048)
     _forward[(triton.cdiv(count, rows),)](x, weight, gate, y, *settings, num_warps=4 if width <= 2048 else 8)
     return y
 
@@ -102,18 +97,18 @@ def backward(
     by_y: torch.Tensor,
     added: torch.Tensor | None = None,
     by_gate: torch.Tensor | None = None,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
-    """The gradients by x, plus `added`, by the weight, and by the gate, which goes to `by_gate` if that is given."""
-    programs = 4 * PROGRAMS if gate is None else PROGRAMS
-    by_x, parts = torch.empty_like(by_y), torch.empty(programs, len(weight), device=x.device)
+    by_x: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
+    """The gradients by x, plus `added`, by the weight, and by the gate. `by_x` and `by_gate` take them, if given."""
+    programs, tile, warps, stages = PLAIN if gate is None else GATED
+    by_x, total = torch.empty_like(by_y) if by_x is None else by_x, total_of(weight)
     by_gate = torch.empty_like(by_y) if by_gate is None and gate is not None else by_gate
     x, gate = _heads(x), None if gate is None else _heads(gate)
-    outputs = by_x, parts, by_gate, 0 if by_gate is None else _heads(by_gate).stride(0)
-    settings = _settings(x, gate, eps, zero_centred)
-    _backward[(programs,)](
-        x, weight, gate, by_y, added, *outputs, *settings, num_warps=4 if settings[-1] <= 2048 else 8
-    )
-    return by_x, parts.sum(0).to(weight.dtype), by_gate
+    outputs = total, by_x, by_gate, _heads(by_x).stride(0), 0 if by_gate is None else _heads(by_gate).stride(0)
+    settings = count, *_, rows, width = _settings(x, gate, eps, zero_centred, tile)
+    grid, warps = (min(programs, triton.cdiv(count, rows)),), warps if width <= tile else 8
+    _backward[grid](x, weight, gate, by_y, added, *outputs, *settings, stages, num_warps=warps)
+    return by_x, reported(weight, total), by_gate
 
 
 class RmsNorm(torch.autograd.Function):
@@ -121,11 +116,13 @@ class RmsNorm(torch.autograd.Function):
     def forward(
         ctx: Any, x: torch.Tensor, weight: torch.Tensor, gate: torch.Tensor | None, eps: float, zero_centred: bool
     ) -> torch.Tensor:
-        ctx.save_for_backward(x, weight, gate)
-        ctx.settings, ctx.home = (eps, zero_centred), getattr(gate, "gradient_home", None)
+        ctx.save_for_backward(x, gate)
+        ctx.weight, ctx.settings = weight, (eps, zero_centred)
+        ctx.homes = [getattr(one, "gradient_home", None) for one in (gate, x)]
         return forward(x, weight, gate, eps, zero_centred)
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (x, weight, gate), (eps, zero_centred), by_y = ctx.saved_tensors, ctx.settings, gradients[0].contiguous()
-        return *backward(x, weight, gate, eps, zero_centred, by_y, by_gate=ctx.home and ctx.home()), None, None
+        (x, gate), (eps, zero_centred), by_y = ctx.saved_tensors, ctx.settings, gradients[0].contiguous()
+        by_gate, by_x = (home and home() for home in ctx.homes)
+        return *backward(x, ctx.weight, gate, eps, zero_centred, by_y, None, by_gate, by_x), None, None

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from mcore_rl.kernels.triton.tiles import silu_and_slope
+from mcore_rl.kernels.triton.tiles import sigmoid, silu_and_slope
 
 
 @triton.jit
@@ -15,7 +15,7 @@ def _forward(X, S, Y, C: tl.constexpr, BLOCK: tl.constexpr):
     for first in range(0, C, BLOCK):
         columns = first + tl.arange(0, BLOCK)
         gate = tl.load(X + row * 2 * C + columns, columns < C).to(tl.float32)
-        y = gate * tl.sigmoid(gate) * tl.load(X + row * 2 * C + C + columns, columns < C).to(tl.float32)
+        y = gate * sigmoid(gate) * tl.load(X + row * 2 * C + C + columns, columns < C).to(tl.float32)
         if S is not None:
             y *= tl.load(S + row).to(tl.float32)
         tl.store(Y + row * C + columns, y, columns < C)

@@ -1,8 +1,12 @@
 """What the kernels share."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
+
+from mcore_rl.patches.weight_gradients import already_added
 
 
 def dense_heads(x: torch.Tensor) -> torch.Tensor:
@@ -10,7 +14,25 @@ def dense_heads(x: torch.Tensor) -> torch.Tensor:
     return x if x.stride(-1) == 1 else x.contiguous()
 
 
+def total_of(weight: Any) -> torch.Tensor:
+    """The fp32 tensor to which a kernel adds the weight's gradient: DDP's buffer, if the weight has one."""
+    return weight.main_grad if hasattr(weight, "main_grad") else weight.new_zeros(weight.shape, dtype=torch.float32)
+
+
+def reported(weight: Any, total: torch.Tensor) -> torch.Tensor | None:
+    """What autograd then gets."""
+    return already_added(weight) if hasattr(weight, "main_grad") else total
+
+
+@triton.jit
+def sigmoid(x):
+    """In five instructions, where `tl.sigmoid` takes twelve to care for subnormal numbers."""
+    root = tl.rsqrt(1 + tl.exp2(-1.4426950408889634 * x))
+    return root * root
+
+
 @triton.jit
 def silu_and_slope(x):
-    sigmoid = tl.sigmoid(x)
-    return x * sigmoid, sigmoid * (1 + x * (1 - sigmoid))
+    opening = sigmoid(x)
+    silu = x * opening
+    return silu, opening + silu * (1 - opening)
