@@ -1,8 +1,8 @@
 """From the samples of one pack to the tensors that the model takes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -63,8 +63,11 @@ class Batcher:
 
     def __call__(
         self, samples: Sequence[Sample], balance_weight: float = 0.0, whole_episodes: bool = False
-    ) -> list[MicroBatch]:
-        """This rank's micro-batches of a batch that every rank holds whole."""
+    ) -> list[Callable[[], MicroBatch]]:
+        """This rank's micro-batches of a batch that every rank holds whole.
+
+        Each is built at its first call, so that the GPU can work on those before it meanwhile.
+        """
         units: dict[int, list[int]] = {}
         for index, unit in enumerate(episode_numbers(samples) if whole_episodes else range(len(samples))):
             units.setdefault(unit, []).append(index)
@@ -83,10 +86,12 @@ class Batcher:
         packs = [[index for number in numbers for index in bundles[number]] for numbers in packs]
         first_target = np.cumsum([0, *(sample.num_targets for sample in samples)])
         token_weight = balance_weight / (len(self.model.mixers) * max(1, total))
-        return [
-            self._build([samples[i] for i in members], prefixes.forest(members), first_target[members], token_weight)
-            for members in packs
-        ]
+
+        def build(members: list[int]) -> MicroBatch:
+            own = [samples[index] for index in members]
+            return self._build(own, prefixes.forest(members), first_target[members], token_weight)
+
+        return [cache(partial(build, members)) for members in packs]
 
     def _prefixes(self, samples: Sequence[Sample]) -> Prefixes:
         wanted = self.train.share_prefixes

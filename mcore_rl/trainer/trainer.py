@@ -1,6 +1,6 @@
 """One model in training, spread over all ranks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
@@ -235,10 +235,13 @@ class Trainer:
             micro_batch_size=1,
             forward_only=objective.loss is None,
         )
-        return replace(objective.outcome(batches), mtp_loss=drafts.outcome([]).loss if drafts else 0.0)
+        outcome = objective.outcome([batch() for batch in batches])
+        return replace(outcome, mtp_loss=drafts.outcome([]).loss if drafts else 0.0)
 
-    def _forward(self, heads: Heads, batches: Iterator[MicroBatch], chunk: Any) -> tuple[torch.Tensor, Any]:
-        batch = next(batches)
+    def _forward(
+        self, heads: Heads, batches: Iterator[Callable[[], MicroBatch]], chunk: Any
+    ) -> tuple[torch.Tensor, Any]:
+        batch = next(batches)()
         head = partial(heads, chunk.module, batch)
         embedded = self.sight.embed(chunk.module, batch.tokens, batch.pictures)
         with inputs_on_host(self.model.hidden_size) if self.recipe.train.recompute == "offload" else nullcontext():

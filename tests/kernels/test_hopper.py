@@ -21,7 +21,9 @@ def assert_near(tuned, reference):
 
 
 @hopper
-@pytest.mark.parametrize(("tokens", "hidden", "width"), [(1, 256, 512), (333, 64, 72), (1001, 1024, 3584)])
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "width"), [(1, 256, 512), (333, 64, 72), (1001, 1024, 3584), (301, 2048, 6144)]
+)
 def test_the_mlp_block(tokens, hidden, width):
     from mcore_rl.kernels.hopper.mlp import FusedMlp
 
@@ -54,7 +56,9 @@ def test_the_mlp_block_with_more_values_than_an_int32_counts():
 
 
 @hopper
-@pytest.mark.parametrize(("tokens", "hidden", "width"), [(1, 256, 512), (333, 64, 72), (1001, 1024, 2056)])
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "width"), [(1, 256, 512), (333, 64, 72), (1001, 1024, 2056), (301, 2048, 5120)]
+)
 def test_the_projections_around_a_mixer(tokens, hidden, width):
     from mcore_rl.kernels.hopper.mixer import Enter, Leave
 

@@ -6,7 +6,7 @@ import torch
 from quack.gemm_interface import gemm_dgated_tuned, gemm_gated_tuned, gemm_tuned
 
 from mcore_rl.kernels.hopper.products import (
-    BY_INPUT,
+    BY_GATED,
     BY_MLP_INPUT,
     BY_MLP_WEIGHT,
     FORWARD,
@@ -38,7 +38,7 @@ class FusedMlp(torch.autograd.Function):
         by_y = gradients[0].contiguous().view_as(normed)
         by_pairs, by_normed = torch.empty_like(pairs), torch.empty_like(x)
         gated = x.new_empty(len(pairs), len(up) // 2)
-        gemm_dgated_tuned.fn(by_y, down, pairs, by_pairs, gated, dynamic_scheduler=False, config=BY_INPUT)
+        gemm_dgated_tuned.fn(by_y, down, pairs, by_pairs, gated, dynamic_scheduler=False, config=BY_GATED)
         add_weight_gradient(gated, by_y, down.main_grad)
         gemm_tuned.fn(by_pairs, up, by_normed.view_as(normed), config=BY_MLP_INPUT, concat_layout=("B",))
         gemm_tuned.fn(

@@ -1,34 +1,51 @@
 """The tiles for each kind of product. They are fixed, as QuACK's search would run again for each number of tokens.
 
-They were the fastest on an H100 for the 2B shape and 16,384 tokens.
+They were the fastest on an H100 at its power limit, for the 2B shape and 16,384 tokens.
 """
 
-from functools import partial
+from functools import cache, partial
+from math import ceil
 
 import torch
 from quack.gemm_config import GemmConfig
 from quack.gemm_interface import gemm_tuned
 
 _tile = partial(GemmConfig, is_dynamic_persistent=False)
+_together = partial(_tile, pingpong=False, cluster_m=1, cluster_n=2)
 FORWARD = _tile(128, 192)
 BY_INPUT = _tile(192, 128, cluster_m=1, cluster_n=2)
-BY_WEIGHT = _tile(256, 128, pingpong=False, cluster_m=1, cluster_n=2)
-BY_MLP_INPUT = _tile(128, 256, pingpong=False, cluster_m=1, cluster_n=2)
-BY_MLP_WEIGHT = _tile(128, 256, pingpong=False)
+DEEP = _together(256, 128)
+"""For long sums, beside which writing the result is too brief to be worth hiding behind a second tile."""
+BY_WEIGHT = (_together(256, 192), _together(256, 160, cluster_m=2, cluster_n=1), DEEP)
+BY_GATED = _tile(128, 128, cluster_m=1, cluster_n=2)
+BY_MLP_INPUT = _together(128, 256)
+BY_MLP_WEIGHT = _together(128, 256, cluster_m=2, cluster_n=1)
 BY_HEAD = BY_INPUT
 
 
 def product(a: torch.Tensor, b: torch.Tensor, tile: GemmConfig, added: torch.Tensor | None = None) -> torch.Tensor:
-    """a @ b + added, for a matrix b."""
+    """a @ b + added, for a matrix b. `tile` is for short sums."""
     y, added = a.new_empty(*a.shape[:-1], b.shape[1]), None if added is None else _rows(added)
-    gemm_tuned.fn(_rows(a), b, _rows(y), added, config=tile)
+    gemm_tuned.fn(_rows(a), b, _rows(y), added, config=DEEP if len(b) > 4096 else tile)
     return y
 
 
 def add_weight_gradient(
     inputs: torch.Tensor, by_output: torch.Tensor, total: torch.Tensor, tile: GemmConfig | None = None
 ) -> None:
-    gemm_tuned.fn(_rows(by_output).T, _rows(inputs), total, add_to_output=True, config=tile or BY_WEIGHT)
+    tile = tile or _best_fit(*total.shape, torch.cuda.get_device_properties(total.device).multi_processor_count)
+    gemm_tuned.fn(_rows(by_output).T, _rows(inputs), total, add_to_output=True, config=tile)
+
+
+@cache
+def _best_fit(rows: int, columns: int, processors: int) -> GemmConfig:
+    """A weight has few tiles, so it matters how many SMs idle during the last of them."""
+
+    def time(tile: GemmConfig) -> int:
+        pairs = ceil(rows / tile.tile_m / tile.cluster_m) * ceil(columns / tile.tile_n / tile.cluster_n)
+        return ceil(2 * pairs / processors) * tile.tile_m * tile.tile_n
+
+    return min(BY_WEIGHT, key=time)
 
 
 def _rows(x: torch.Tensor) -> torch.Tensor:

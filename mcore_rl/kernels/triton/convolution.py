@@ -14,9 +14,9 @@ import triton.language as tl
 
 from mcore_rl.kernels.triton.tiles import dense_heads, reported, sigmoid, silu_and_slope, total_of
 
-FORWARD = (2112, 2, 3, 4)
-BACKWARD = (1056, 2, 3, 3)
-"""The programs, few enough for an H100 to run all at once; the heads of each; and the tokens that each loads ahead."""
+FORWARD = (1056, 2, 4, 4)
+BACKWARD = (1056, 2, 4, 2)
+"""The programs, few enough for an H100 to run all at once; their heads; their loop's stages and unrolling."""
 SHORTEST_RUN = 16
 
 

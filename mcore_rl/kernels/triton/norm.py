@@ -8,9 +8,9 @@ import triton.language as tl
 
 from mcore_rl.kernels.triton.tiles import dense_heads, reported, sigmoid, silu_and_slope, total_of
 
-PLAIN = (528, 2048, 4, 3)
-GATED = (528, 2048, 4, 3)
-"""For the backward pass: the programs, a multiple of an H100's 132 SMs; their tile, warps, and tiles loaded ahead."""
+PLAIN = (396, 4096, 8, 3)
+GATED = (528, 2048, 4, 2)
+"""For the backward pass: the programs, a multiple of an H100's 132 SMs; their tile, warps and pipeline stages."""
 
 
 @triton.jit
@@ -105,8 +105,8 @@ def backward(
     by_gate = torch.empty_like(by_y) if by_gate is None and gate is not None else by_gate
     x, gate = _heads(x), None if gate is None else _heads(gate)
     outputs = total, by_x, by_gate, _heads(by_x).stride(0), 0 if by_gate is None else _heads(by_gate).stride(0)
-    settings = count, *_, rows, width = _settings(x, gate, eps, zero_centred, tile)
-    grid, warps = (min(programs, triton.cdiv(count, rows)),), warps if width <= tile else 8
+    settings = count, *_, rows, _width = _settings(x, gate, eps, zero_centred, tile)
+    grid = (min(programs, triton.cdiv(count, rows)),)
     _backward[grid](x, weight, gate, by_y, added, *outputs, *settings, stages, num_warps=warps)
     return by_x, reported(weight, total), by_gate
 

@@ -1,0 +1,48 @@
+"""The whole trainer in bf16 on a GPU, where the tuned kernels write straight into DDP's buffers."""
+
+import pytest
+import torch
+
+from mcore_rl.cli import main
+from mcore_rl.toy.model import toy_config, write_toy
+from mcore_rl.verify import errors
+from tests.helpers import on_ranks, overrides
+from tests.training.ranks import build, results_of
+from tests.training.reference import SAMPLES
+from tests.training.test_critic import with_returns
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def model(folder, heads=16, **options):
+    """With the published sizes of heads, which choose the kernels."""
+    sizes = {"vocab_size": 512, "hidden_size": 256, "num_attention_heads": 8, "head_dim": 256}
+    sizes |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    config = toy_config(**sizes, **options, linear_num_key_heads=heads, linear_num_value_heads=heads)
+    return write_toy(folder, config, noisy=True)
+
+
+@pytest.mark.parametrize(
+    "settings", ["dp=2", "tp=2", "cp=2", "pp=2 vpp=2 train.recompute=full", "train.recompute=offload", "ep=2"]
+)
+def test_layouts_equal_transformers(settings, tmp_path):
+    heads = 32 if settings in ("tp=2", "cp=2") else 16  # 16 on each rank, so that FlashQLA compiles once
+    experts = {"moe": True, "num_experts_per_tok": 4} if settings == "ep=2" else {}  # rounding then changes no choice
+    assert main(["verify", str(model(tmp_path, heads, **experts)), *overrides(settings)]) == 0
+
+
+def second_pass(recipe):
+    """After a step, as new adapters and value heads are zero, and pass no gradient on."""
+    trainer, samples = build(recipe), list(map(with_returns, SAMPLES))
+    trainer.forward_backward(samples)
+    trainer.step()
+    return results_of(trainer, samples)
+
+
+@pytest.mark.parametrize("additions", ["train.mtp_loss=0.3 algorithm.advantage=gae", "lora.rank=8"])
+def test_additions_equal_the_references_in_fp32(additions, tmp_path):
+    """A gradient that is left out or counted twice is off by 1."""
+    folder, settings = model(tmp_path), f"{additions} train.lr=1e-3 train.eps=1e-2"
+    results = (on_ranks(second_pass, folder, f"{settings} {own}") for own in ("model.dtype=bfloat16 dp=2", ""))
+    found = errors(*({name: torch.tensor(values) for name, values in one.items()} for one in results), 2)
+    assert not {name: error for name, error in found.items() if not error < 0.1}
