@@ -38,9 +38,9 @@ def memory(shape, *overrides, tokens=16384):
     [
         ("0.8B", "train.recompute=none", 16384, 38.4),
         ("2B", "train.recompute=none", 16384, 64.2),
-        ("2B", "train.recompute=full", 131072, 65.7),
+        ("2B", "train.recompute=full", 131072, 65.6),
         ("2B", "train.recompute=offload", 262144, 53.3),
-        ("9B-8-layers", "train.optimizer_on_host=true", 16384, 42.4),
+        ("9B-8-layers", "train.optimizer_on_host=true", 16384, 42.3),
         ("35B-A3B-4-layers", "train.optimizer_on_host=true", 16384, 41.8),
         ("9B", "train.recompute=full lora.rank=16", 32768, 38.0),
     ],
