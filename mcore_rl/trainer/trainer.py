@@ -1,6 +1,6 @@
 """One model in training, spread over all ranks."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
@@ -228,7 +228,7 @@ class Trainer:
         drafts = Objective.of_mtp(samples, mtp_weight) if mtp_weight else None
         get_forward_backward_func()(
             forward_step_func=partial(self._forward, Heads(self.recipe, objective, drafts)),
-            data_iterator=[iter(batches) for _ in self._chunks],
+            data_iterator=[(batch() for batch in batches) for _ in self._chunks],
             model=self._chunks,
             num_microbatches=len(batches),
             seq_length=self.parallel.tp * self.parallel.cp,  # unused: the stages tell each other the shapes
@@ -238,10 +238,8 @@ class Trainer:
         outcome = objective.outcome([batch() for batch in batches])
         return replace(outcome, mtp_loss=drafts.outcome([]).loss if drafts else 0.0)
 
-    def _forward(
-        self, heads: Heads, batches: Iterator[Callable[[], MicroBatch]], chunk: Any
-    ) -> tuple[torch.Tensor, Any]:
-        batch = next(batches)()
+    def _forward(self, heads: Heads, batches: Iterator[MicroBatch], chunk: Any) -> tuple[torch.Tensor, Any]:
+        batch = next(batches)
         head = partial(heads, chunk.module, batch)
         embedded = self.sight.embed(chunk.module, batch.tokens, batch.pictures)
         with inputs_on_host(self.model.hidden_size) if self.recipe.train.recompute == "offload" else nullcontext():

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from mcore_rl.kernels.triton.tiles import reported, sigmoid, total_of
+from mcore_rl.kernels.triton.tiles import dense_rows, reported, sigmoid, total_of
 
 ROWS = 64
 
@@ -53,7 +53,7 @@ class DecayAndBeta(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, *weights: torch.Tensor) -> tuple[torch.Tensor, ...]:
         ctx.home, ctx.weights = getattr(x, "gradient_home", None), weights
-        x = x if x[0].is_contiguous() else x.contiguous()
+        x = dense_rows(x)
         gates = tuple(x.new_empty(len(x), x.shape[2], dtype=torch.float32) for _ in range(2))
         _launch(_forward, x, *weights, *gates)
         ctx.save_for_backward(x)

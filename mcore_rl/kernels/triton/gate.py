@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from mcore_rl.kernels.triton.tiles import sigmoid
+from mcore_rl.kernels.triton.tiles import dense_rows, sigmoid
 
 
 @triton.jit
@@ -30,7 +30,7 @@ class SigmoidGate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
         ctx.home, ctx.sizes = getattr(gate, "gradient_home", None), (x[0].numel(), triton.next_power_of_2(x[0].numel()))
-        x, gate, y = x.contiguous(), gate if gate[0].is_contiguous() else gate.contiguous(), x.new_empty(x.shape)
+        x, gate, y = x.contiguous(), dense_rows(gate), x.new_empty(x.shape)
         _forward[(len(x),)](x, gate, y, gate.stride(0), *ctx.sizes)
         ctx.save_for_backward(x, gate)
         return y

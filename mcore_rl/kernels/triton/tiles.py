@@ -14,6 +14,11 @@ def dense_heads(x: torch.Tensor) -> torch.Tensor:
     return x if x.stride(-1) == 1 else x.contiguous()
 
 
+def dense_rows(x: torch.Tensor) -> torch.Tensor:
+    """[T, ...] with each token's values side by side, wherever the next token's begin."""
+    return x if x[0].is_contiguous() else x.contiguous()
+
+
 def total_of(weight: Any) -> torch.Tensor:
     """The fp32 tensor to which a kernel adds the weight's gradient: DDP's buffer, if the weight has one."""
     return weight.main_grad if hasattr(weight, "main_grad") else weight.new_zeros(weight.shape, dtype=torch.float32)
