@@ -8,6 +8,7 @@ import torch
 from mcore_rl.kernels import convolution, decay, norm, rotary, softmax, swiglu
 from mcore_rl.kernels.sections import sections
 from mcore_rl.kernels.segments import Segments
+from mcore_rl.kernels.triton import convolution as fast_convolution
 from mcore_rl.kernels.triton import norm as fast_norm
 from mcore_rl.kernels.triton import powers
 from mcore_rl.kernels.triton import softmax as fast_softmax
@@ -51,6 +52,19 @@ def test_convolution(unit_length, heads, size, width, last):
         lambda x, weight: convolution.reference(x, weight, segments, unit_length),
         sliced(71 + last, heads, size),
         random(heads * size, width),
+    )
+
+
+def test_convolution_in_runs_as_long_as_a_full_packs(monkeypatch):
+    """Runs of 125 tokens, which no unrolling divides, and a segment that begins just before the second."""
+    for name in ("FORWARD", "BACKWARD"):
+        monkeypatch.setattr(fast_convolution, name, (2, *getattr(fast_convolution, name)[1:]))
+    segments = Segments((123, 126), DEVICE)
+    assert_same(
+        lambda x, weight: ConvSilu.apply(x, weight, segments.offsets, convolution.L2_EPS),
+        lambda x, weight: convolution.reference(x, weight, segments, True),
+        sliced(249, 2, 128),
+        random(256, 4),
     )
 
 
