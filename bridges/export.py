@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from mcore_rl.bridges.atomic import staged
+from mcore_rl.bridges.atomic import CARD, Yields, check_weights, staged
 from mcore_rl.bridges.families.blocks import EMBEDDING
 from mcore_rl.bridges.locate import write_json
 from mcore_rl.bridges.source import Source
@@ -28,11 +28,16 @@ def stored_as(source: Source, dtype: torch.dtype) -> dict[str, Spec]:
 
 
 def write_hugging_face(
-    source: Source, folder: Path, parts: Iterable[Part] | None = None, dtype: torch.dtype | None = None
+    source: Source,
+    folder: Path,
+    parts: Iterable[Part] | None = None,
+    dtype: torch.dtype | None = None,
+    yields: Yields = CARD.__eq__,
 ) -> None:
     """Write `source`, or its trained tensors replaced by `parts`. Without `dtype` each tensor keeps the original's."""
     stored = source.naming.stored if dtype is None else stored_as(source, dtype)
-    with staged(folder) as staging:
+    check_weights(folder)
+    with staged(folder, source.folder, yields) as staging:
         source.copy_side_files(staging)
         _declare_dtype(source, staging, dtype or source.dtype(EMBEDDING))
         writer = TensorWriter.of_model(staging, stored)

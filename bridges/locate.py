@@ -10,13 +10,14 @@ from mcore_rl.bridges.errors import BridgeError
 COMPANION = "source"
 """The subfolder in which our checkpoints keep the config, the tokenizer and the tensors that are not trained."""
 SIDE_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "LICENSE*", "NOTICE*", "*.md")
+LFS_REMEDY = "is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository."
 
 
 def model_folder(path: str | Path, *, weights: bool = True) -> Path:
     """The local folder at `path`, or the downloaded copy of the hub model of that name."""
     folder = Path(path).expanduser()
     if folder.is_dir():
-        return folder
+        return folder.absolute()  # Ray's workers may have another working directory
     if folder.exists():
         raise BridgeError(f"{path} is a file. Give the folder that holds config.json.")
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(path)) or folder.parent.is_dir():
@@ -58,10 +59,17 @@ def read_json(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise BridgeError(f"Cannot read {path}: {error.strerror}.") from None
     except ValueError as error:
+        if is_lfs_pointer(path):
+            raise BridgeError(f"{path} {LFS_REMEDY}") from None
         raise BridgeError(f"{path} is damaged: it is not valid JSON ({error}).") from None
     if not isinstance(content, dict):
         raise BridgeError(f"{path} is damaged: it should hold a JSON object.")
     return content
+
+
+def is_lfs_pointer(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(32).startswith(b"version https://git-lfs")
 
 
 def write_json(path: Path, content: Any) -> None:

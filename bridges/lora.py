@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from mcore_rl.bridges.errors import BridgeError
 from mcore_rl.bridges.locate import read_json, write_json
 from mcore_rl.bridges.naming import multimodal_name
+from mcore_rl.bridges.ownership import as_metadata
 from mcore_rl.bridges.rules import Rule, plain_shapes, replicated, tensor
 from mcore_rl.bridges.source import read_rows
 from mcore_rl.bridges.tensor_files import TensorReader
@@ -104,10 +105,10 @@ class Lora:
         """The targets are whole paths, so that PEFT fails on another class of model instead of loading nothing."""
         spell = multimodal_name if multimodal else str
         tensors = {PREFIX + spell(name): factors[name].cpu().contiguous() for name in self.shapes}
-        save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
         targets = [spell(name).removesuffix(".weight") for name in self.adapted]
         config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base, "r": self.rank}
         write_json(folder / CONFIG, config | {"lora_alpha": self.alpha, "target_modules": targets})
+        save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"} | as_metadata(folder))
 
     @cached_property
     def _stored(self) -> tuple[TensorReader, dict[str, str]]:

@@ -85,6 +85,8 @@ def _pieces(rule: Rule) -> list[Rows]:
 class MegatronSource(Source):
     """A checkpoint that `write_megatron` wrote or, given the `original` that it came from, one of Megatron's."""
 
+    most_readers = 1  # the reader keeps one chunk
+
     def __init__(self, folder: Path, original: Source | None = None) -> None:
         if original is None:
             super().__init__(*read_companion(folder))

@@ -59,10 +59,17 @@ def match_names(model: Architecture, stored: Mapping[str, Spec], origin: str) ->
         if present := [name for name in stored if name.startswith(prefix)]:  # a part may be left out as a whole
             carried += present
             missing += [n for n in expected if not any(place.stored in stored for place, _ in _options(n, (1,), model))]
+    used = {place.stored for found in places.values() for place in found}
+    unknown = sorted(set(stored) - used - set(carried))
+    if missing and unknown:
+        raise BridgeError(
+            f"{origin} lacks {_some(missing)}, which config.json calls for, and has {_some(unknown)}, for which it has "
+            "no place. If a wrapper such as torch.compile, DDP or PEFT changed the names, unwrap the model and save it "
+            "again."
+        )
     if missing:
         raise BridgeError(f"{origin} lacks {_some(missing)}, which config.json calls for. Copy the model again.")
-    used = {place.stored for found in places.values() for place in found}
-    if unknown := sorted(set(stored) - used - set(carried)):
+    if unknown:
         raise BridgeError(f"{origin} has {_some(unknown)}, for which the model in config.json has no place.")
     return Naming(dict(stored), shapes, places, carried)
 

@@ -1,16 +1,20 @@
 """A model on disk, whatever its format: the config, the tokenizer's files and the tensors."""
 
-import hashlib
 import json
 import math
+import re
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Container
+from dataclasses import replace
+from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from mcore_rl.bridges import fingerprint
 from mcore_rl.bridges.errors import BridgeError
 from mcore_rl.bridges.families import family_of, read_architecture
 from mcore_rl.bridges.families.blocks import EMBEDDING, mtp
@@ -27,16 +31,24 @@ PARTS = VISION, MTP = "model.visual.", "mtp."
 class Source(ABC):
     """`stored` lists the tensors as the Hugging Face original has them; `carried` reads those that are not trained."""
 
+    most_readers = 16
+    """Threads that may call `read` at once."""
+
     def __init__(self, folder: Path, stored: dict[str, Spec], carried: TensorReader) -> None:
         self.folder = folder
         self.config = read_json(folder / "config.json")
-        self.model = read_architecture(self.config)
+        self.model = self.declared = read_architecture(self.config)
         self.rules = family_of(self.model.model_type).rules(self.model)
         self.naming = match_names(self.model, stored, str(folder))
+        if not self.model.mtp_layers:  # Qwen3-Next is published with a head that its config does not mention
+            layers = {found[0] for name in stored if (found := re.match(r"mtp\.layers\.\d+\.", name))}
+            self.model = replace(self.model, mtp_layers=len(layers))
         self.carried = carried
         self._parts: dict[str, dict[str, tuple[Place, Shape]]] = {}
         self.chat_template: str | None = None
         """If set, it replaces the model's own template in whatever is written."""
+        self.replaced_files: dict[str, str] = {}
+        """Side files, by name, that take the place of the model's own in whatever is written."""
 
     @abstractmethod
     def read(self, name: str, start: int, stop: int) -> torch.Tensor:
@@ -84,16 +96,22 @@ class Source(ABC):
         return DTYPES[self.naming.stored[self.naming.places[name][0].stored].dtype]
 
     def fingerprint(self) -> str:
-        """Tells models apart, wherever they lie, from the architecture and one row of each tensor outside experts."""
-        digest = hashlib.sha256(repr(self.model).encode())
-        for rule in self.rules:
-            for name in (name for name in rule.shapes if not rule.experts and not name.startswith(PARTS)):
-                digest.update(self.read(name, 0, 1).float().cpu().numpy().tobytes())
-        return digest.hexdigest()
+        """A quick hash of the architecture and a sample of the weights. Its value never changes between releases."""
+        return fingerprint.outline(self, PARTS)
+
+    @cached_property
+    def checksum(self) -> str:
+        """A hash of all weights, the vision tower and the multi-token head included. It reads the whole model."""
+        shapes = dict(self.naming.shapes)
+        for part in filter(self.has, PARTS):
+            shapes |= {name: shape for name, (_, shape) in self.tensors_of(part).items()}
+        return fingerprint.contents(self, shapes)
 
     def copy_side_files(self, folder: Path) -> None:
         """Everything but the weights: config, tokenizer, templates, processors and licence."""
         copy_side_files(self.folder, folder)
+        for name, text in self.replaced_files.items():
+            (folder / name).write_text(text, encoding="utf-8")
         if self.chat_template is not None:
             (folder / "chat_template.jinja").write_text(self.chat_template, encoding="utf-8")
             for name in ("tokenizer_config.json", "chat_template.json"):
@@ -146,11 +164,7 @@ class HuggingFaceSource(Source):
         read_architecture(read_json(folder / "config.json"))  # an unsupported model is the first thing to say
         self._reader = TensorReader.of_model(folder)
         super().__init__(folder, self._reader.specs, self._reader)
-        shape = self.naming.shapes[EMBEDDING]
-        first, *copies = (
-            read_rows(self._reader, *at, shape, 0, min(shape[0], 64)) for at in self.naming.places[EMBEDDING]
-        )
-        if any(not torch.equal(first.float(), copy.float()) for copy in copies):
+        if not self._head_equals_embedding():
             raise BridgeError(
                 f"{folder}: config.json ties the head to the embedding, but lm_head.weight differs from it. "
                 "Set tie_word_embeddings to false to keep both."
@@ -158,3 +172,12 @@ class HuggingFaceSource(Source):
 
     def read(self, name: str, start: int, stop: int) -> torch.Tensor:
         return read_rows(self._reader, *self.naming.places[name][0], self.naming.shapes[name], start, stop)
+
+    def _head_equals_embedding(self) -> bool:
+        shape, (first, *copies) = self.naming.shapes[EMBEDDING], self.naming.places[EMBEDDING]
+        step = max(1, BUCKET_BYTES // 16 // shape[1])
+        for copy, start in product(copies, range(0, shape[0], step)):
+            pair = (read_rows(self._reader, *at, shape, start, min(start + step, shape[0])) for at in (first, copy))
+            if not torch.equal(*(rows.float() for rows in pair)):
+                return False
+        return True

@@ -16,7 +16,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from mcore_rl.bridges.errors import BridgeError
-from mcore_rl.bridges.locate import read_json, write_json
+from mcore_rl.bridges.locate import LFS_REMEDY, is_lfs_pointer, read_json, write_json
+from mcore_rl.bridges.ownership import as_metadata
 
 DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float64, "I64": torch.int64}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -65,6 +66,8 @@ class TensorReader:
     def _add(self, path: Path) -> None:
         if not path.is_file():
             raise BridgeError(f"The weights file {path} is missing. Download or copy the model again.")
+        if is_lfs_pointer(path):
+            raise BridgeError(f"{path} {LFS_REMEDY}")
         try:
             with safe_open(path, "np"), path.open("rb") as file:
                 (length,) = struct.unpack("<Q", file.read(8))
@@ -84,7 +87,8 @@ class TensorReader:
 class TensorWriter:
     """Files whose tensors are declared first, then filled in any order and in parts."""
 
-    def __init__(self, files: Mapping[Path, Mapping[str, Spec]]) -> None:
+    def __init__(self, files: Mapping[Path, Mapping[str, Spec]], metadata: Mapping[str, str] | None = None) -> None:
+        self._metadata = {"format": "pt", **(metadata or {})}
         self._specs = {name: spec for specs in files.values() for name, spec in specs.items()}
         self._unwritten = {name: spec.nbytes for name, spec in self._specs.items()}
         self._where: dict[str, tuple[Path, int]] = {}
@@ -93,7 +97,7 @@ class TensorWriter:
 
     @classmethod
     def of_model(cls, folder: Path, specs: Mapping[str, Spec]) -> "TensorWriter":
-        """Shards and an index, named as transformers names them."""
+        """Shards and an index, named as transformers names them. They record the files that are in `folder` by now."""
         shards: list[dict[str, Spec]] = [{}]
         used = 0
         for name, spec in specs.items():
@@ -103,12 +107,12 @@ class TensorWriter:
             shards[-1][name] = spec
             used += spec.nbytes
         if len(shards) == 1:
-            return cls({folder / "model.safetensors": shards[0]})
+            return cls({folder / "model.safetensors": shards[0]}, as_metadata(folder))
         files = {f"model-{n:05}-of-{len(shards):05}.safetensors": shard for n, shard in enumerate(shards, 1)}
         weight_map = {name: file for file, shard in files.items() for name in shard}
         total = sum(spec.nbytes for spec in specs.values())
         write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
-        return cls({folder / file: shard for file, shard in files.items()})
+        return cls({folder / file: shard for file, shard in files.items()}, as_metadata(folder))
 
     def write(self, name: str, values: torch.Tensor, start: int = 0) -> None:
         """Store `values`, from any device and in the declared dtype, at element `start` of the flattened tensor."""
@@ -128,7 +132,7 @@ class TensorWriter:
         for name, spec in sorted(specs.items(), key=lambda item: -DTYPES[item[1].dtype].itemsize):  # keeps alignment
             entries[name] = {"dtype": spec.dtype, "shape": spec.shape, "data_offsets": (end, end + spec.nbytes)}
             end += spec.nbytes
-        header = json.dumps({"__metadata__": {"format": "pt"}, **entries}, separators=(",", ":")).encode()
+        header = json.dumps({"__metadata__": self._metadata, **entries}, separators=(",", ":")).encode()
         header += b" " * (-len(header) % 8)
         path.write_bytes(struct.pack("<Q", len(header)) + header)
         os.truncate(path, 8 + len(header) + end)

@@ -1,6 +1,5 @@
 """The training checkpoint, which is free of any parallel layout. docs/checkpoints.md describes the format."""
 
-import zlib
 from collections.abc import Container
 from pathlib import Path
 from typing import Any, Literal
@@ -10,23 +9,15 @@ import torch
 from mcore_rl.bridges.errors import BridgeError
 from mcore_rl.bridges.families.blocks import VALUE_HEAD
 from mcore_rl.bridges.locate import read_json
+from mcore_rl.bridges.ownership import MANIFEST, describe_file
 from mcore_rl.bridges.source import PARTS, Source, read_companion, read_rows
 from mcore_rl.bridges.tensor_files import TensorReader, TensorWriter
 
 VERSION = 1
 EXTENDED = 2
 """The version of a checkpoint that holds adapters, a trained multi-token head or a value head."""
-MANIFEST = "checkpoint.json"
 State = Literal["master", "exp_avg", "exp_avg_sq"]
 STATES: tuple[State, ...] = ("master", "exp_avg", "exp_avg_sq")
-
-
-def describe_file(path: Path) -> dict[str, int]:
-    checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(16 << 20):
-            checksum = zlib.crc32(block, checksum)
-    return {"bytes": path.stat().st_size, "crc32": checksum}
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

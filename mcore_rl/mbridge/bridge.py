@@ -1,8 +1,6 @@
 """mbridge's interface, served by this project's model and weight rules."""
 
 import math
-import os
-import shutil
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -81,15 +79,11 @@ class HybridBridge(Bridge):
                     yield target, filling.pop(target)
 
     def save_weights(self, models: list[Any], weights_path: str, memory_efficient: bool = False) -> None:
-        """Write a whole Hugging Face folder. Files of other names that are already there stay."""
+        """Write a whole Hugging Face folder. A config or tokenizer that the caller has put there stays."""
         source, folder = self._loaded(), Path(weights_path)
         parts = ((name, 0, values) for name, values in Weights(unwrap_model(models), source).stream())
         if dist.get_rank() == 0:
-            write_hugging_face(source, written := folder / ".new", parts, self.dtype)
-            for stale in folder.glob("model*.safetensors*"):
-                stale.unlink()
-            shutil.copytree(written, folder, copy_function=os.replace, dirs_exist_ok=True)
-            shutil.rmtree(written)
+            write_hugging_face(source, folder, parts, self.dtype, yields=lambda name: True)
         deque(parts, maxlen=0)
         dist.barrier()
 
