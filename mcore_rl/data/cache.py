@@ -23,6 +23,7 @@ import numpy as np
 from filelock import FileLock
 from tqdm import tqdm
 
+from mcore_rl.bridges.ownership import describe_file
 from mcore_rl.data.chunks import encode_rows
 from mcore_rl.data.encode import CUTS, Encoder, cache_root
 from mcore_rl.data.parsing import RawRow
@@ -49,8 +50,8 @@ class Cache:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         index = json.loads((folder / "index.json").read_bytes())
-        if any((folder / name).stat().st_size != index["sizes"][name] for name in ARRAYS):
-            raise ValueError(f"{folder} is incomplete")
+        if _describe(folder) != index["files"]:  # a crash can leave a file of the right size, full of zeros
+            raise ValueError(f"{folder} is damaged")
         self.fingerprint: str = index["fingerprint"]
         for name in ("bad", "notes"):
             index["report"][name] = {kind: Tally(**tally) for kind, tally in index["report"][name].items()}
@@ -105,8 +106,12 @@ def _finished(folder: Path) -> Cache | None:
         with (folder / "images").open() as stamps:
             current = all(line == _stamp(json.loads(line)[0]) for line in stamps)
         return Cache(folder) if current else None
-    except (OSError, ValueError, KeyError):
+    except (OSError, ValueError, LookupError, TypeError):
         return None
+
+
+def _describe(folder: Path) -> dict[str, dict[str, int]]:
+    return {name: describe_file(folder / name) for name in (*ARRAYS, "images")}
 
 
 def _stamp(path: str) -> str:
@@ -169,9 +174,8 @@ def _build(folder: Path, sources: list[Source], encoder: Encoder) -> None:
             stamps.writelines(map(_stamp, chunk.files))
             report.add(chunk.report)
             bar.set_postfix_str(plural(report.rows, "row"), refresh=False)
-        for file in files.values():
+        for file in (*files.values(), stamps):
             file.flush()
             os.fsync(file.fileno())
-    sizes = {name: (folder / name).stat().st_size for name in ARRAYS}
-    index = {"fingerprint": fingerprint.hexdigest(), "sizes": sizes, "report": asdict(report)}
+    index = {"fingerprint": fingerprint.hexdigest(), "files": _describe(folder), "report": asdict(report)}
     (folder / "index.json").write_text(json.dumps(index, indent=1))

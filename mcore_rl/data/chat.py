@@ -1,10 +1,13 @@
 """A row, in any of the known layouts, to a chat. Each row is recognised on its own, so files may mix layouts."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
-from mcore_rl.data.messages import MEDIA, NO_MEDIA, Message, as_flag, decoded, read_messages, read_tools
+from mcore_rl.data.messages import MEDIA, NO_MEDIA, ROLES, Message, as_flag, decoded, read_messages, read_tools
+from mcore_rl.data.nulls import clean_calls, clean_tools
 from mcore_rl.data.problems import BadRow, quote
+from mcore_rl.data.reading import Reading
 from mcore_rl.errors import UserError, suggest
 from mcore_rl.recipe import DataConfig
 
@@ -19,6 +22,11 @@ REASONING = ("reasoning_content", "reasoning")
 TOOLS = ("tools", "functions")
 OTHERS = ("history", "enable_thinking", "chat_template_kwargs", "data_source", "reward_model", "extra_info")
 STANDARD_NAMES = sorted({*CHAT, *QUESTION, *ANSWER, *TRUTH, *CONTEXT, *SYSTEM, *REASONING, *TOOLS, *OTHERS})
+PAIR = (
+    "it has `chosen` and `rejected`, which SFT does not learn from. To train on the chosen answers alone, set "
+    "data.columns.completion=chosen, or data.columns.messages=chosen if they are whole chats."
+)
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[?\s*\{\s*(["'])(role|content|from|value|tool_calls|reasoning_content)\1\s*:""")
 
 
 @dataclass
@@ -31,8 +39,8 @@ class Chat:
 class Columns:
     """A row's columns under their standard names. It remembers which were read, so that the rest can be reported."""
 
-    def __init__(self, row: dict[str, Any], mapping: dict[str, str]) -> None:
-        self.row, self.mapping = row, mapping
+    def __init__(self, row: dict[str, Any], mapping: dict[str, str], reading: Reading | None = None) -> None:
+        self.row, self.mapping, self.reading = row, mapping, reading or Reading()
         self.read: set[str] = set()
         self.found: dict[str, tuple[str, Any]] = {}
         for column, value in row.items():
@@ -56,6 +64,10 @@ class Columns:
         self.read.add(column)
         return value
 
+    @property
+    def is_preference_pair(self) -> bool:
+        return {"chosen", "rejected"} <= self.found.keys() and not self.reading.legacy
+
     def unread(self) -> dict[str, Any]:
         return {column: value for column, value in self.row.items() if column not in self.read}
 
@@ -77,26 +89,32 @@ def check_mapping(mapping: dict[str, str]) -> None:
 def read_chat(columns: Columns, data: DataConfig) -> Chat:
     """A chat to train on, with its answers."""
     chat = _read_context(columns, data)
-    layout = _layout(columns)
+    layout, reading = _layout(columns), columns.reading
+    _refuse_rejected_answer(columns)
     if chat.messages[-1]["role"] != "assistant" or layout in QUESTION:
         answer = columns.take(*ANSWER)
+        if answer is None and columns.is_preference_pair:
+            raise BadRow("preference pair", PAIR)
+        if not reading.legacy:
+            answer = _as_messages(answer) or answer
         if answer is not None and layout == "prompt":
             for message in chat.messages:
                 if message["role"] == "assistant":
                     message["weight"] = 0  # of a prompt and its completion, only the completion is learnt
         if isinstance(answer, list) and all(isinstance(item, dict) for item in answer):
-            chat.messages += read_messages(answer)
+            chat.messages += read_messages(answer, reading)
         elif isinstance(answer, list | dict):
             raise BadRow("bad value", f"the answer is {quote(answer)}. Give one string, or a list of messages.")
         elif answer is not None:
             turn = {"role": "assistant", "content": answer, "reasoning_content": columns.take(*REASONING)}
-            chat.messages += read_messages([turn])
+            chat.messages += read_messages([turn], reading)
     if not any(message["role"] == "assistant" for message in chat.messages):
         raise BadRow(
             "no assistant turn",
             f"there is nothing to learn from {quote(list(columns.row))}. Add an answer, "
             "or name its column, as in data.columns.completion=NAME.",
         )
+    clean_calls(chat.tools, reading)
     return chat
 
 
@@ -109,7 +127,12 @@ def read_prompt(columns: Columns, data: DataConfig) -> tuple[Chat, dict[str, Any
     reward_model = _object(columns, "reward_model")
     truth = None if columns.mapping.keys() & set(TRUTH) else reward_model.get("ground_truth")
     if truth is None:
+        if final or columns.first(*TRUTH) == "completion":
+            _refuse_rejected_answer(columns)
         truth = columns.take(*TRUTH)
+    clean_calls(chat.tools, columns.reading)
+    if columns.is_preference_pair:
+        columns.reading.notes.add("preference pair")
     if truth is None and final:
         truth = final[0] if "tool_calls" in final[0] else final[0]["content"]
     source = columns.take("data_source")
@@ -124,7 +147,20 @@ def is_prompt_only(columns: Columns) -> bool:
     """Whether the row is laid out for RL and not for SFT."""
     if columns.first("reward_model", "ground_truth"):
         return True
-    return _layout(columns) == "prompt" and not columns.first(*ANSWER)
+    return _layout(columns) == "prompt" and not columns.first(*ANSWER) and not columns.is_preference_pair
+
+
+def _refuse_rejected_answer(columns: Columns) -> None:
+    """KTO's data marks an answer that the model should not give."""
+    for name in () if columns.reading.legacy else ("label", "kto_tag"):
+        label = str(columns.found.get(name, (name, None))[1]).strip().lower()
+        if label == "false":
+            detail = (
+                f"its {name} is false, which marks an answer as bad. If it means something else, rename the column."
+            )
+            raise BadRow("rejected answer", detail)
+        if label == "0":
+            columns.reading.notes.add("label 0")
 
 
 def _layout(columns: Columns) -> str | None:
@@ -136,7 +172,10 @@ def _layout(columns: Columns) -> str | None:
 def _read_context(columns: Columns, data: DataConfig) -> Chat:
     if any(columns.take(name) for name in MEDIA & columns.found.keys()):
         raise BadRow("has media", NO_MEDIA)
+    reading = columns.reading
     if (layout := _layout(columns)) is None:
+        if columns.is_preference_pair:
+            raise BadRow("preference pair", PAIR)
         if nulls := [name for name in columns.row if name.strip().lower() in CHAT + QUESTION and not columns.mapping]:
             raise BadRow("no user turn", f"its column {quote(nulls[0])} is null. Fill it in.")
         mapped = f"data.columns asks for {quote(list(columns.mapping.values()))}. " if columns.mapping else ""
@@ -146,10 +185,12 @@ def _read_context(columns: Columns, data: DataConfig) -> Chat:
             "`prompt`, `instruction` or `question`, or name your column, as in data.columns.messages=NAME.",
         )
     value = columns.take(layout)
+    if layout not in CHAT and not reading.legacy:
+        value = _as_messages(value) or value
     if layout in CHAT or isinstance(value, list) or _is_json_chat(value):
-        messages = read_messages(value)
+        messages = read_messages(value, reading)
     else:
-        messages = read_messages([*_history(columns), {"role": "user", "content": value}])
+        messages = read_messages([*_history(columns), {"role": "user", "content": value}], reading)
         if layout != "input" and (context := columns.take(*CONTEXT)) not in (None, ""):
             context = read_messages([{"role": "user", "content": context}])[0]["content"]
             messages[-1]["content"] = "\n".join(filter(None, (messages[-1]["content"], context)))
@@ -163,8 +204,22 @@ def _read_context(columns: Columns, data: DataConfig) -> Chat:
             messages.insert(0, first)
         elif messages[0]["content"] != first["content"]:
             raise BadRow("bad message", "it has a system column and a different system message. Keep one.")
-    tools = read_tools(columns.take("tools")) or read_tools(columns.take("functions"))
+    tools = next(filter(None, (read_tools(clean_tools(columns.take(name), reading)) for name in TOOLS)), None)
     return Chat(messages, tools, _thinking(columns, data))
+
+
+def _as_messages(value: Any) -> list[Any] | None:
+    """Returns the messages in a prompt or an answer that is one message, or messages written as a JSON string."""
+    if isinstance(value, str) and (found := _MESSAGES_AS_TEXT.match(value)) and value.rstrip().endswith(("}", "]")):
+        if found[1] == "'" and re.search(r"'(role|from)': '(user|assistant|system|human|gpt)'", value):
+            raise BadRow("bad value", f"{quote(value)} is messages as Python prints them. Write them with json.dumps.")
+        try:
+            value = decoded(value, "it")
+        except BadRow:
+            return None
+    items = value if isinstance(value, list) else [value]
+    roles = [isinstance(item, dict) and str(item.get("role") or item.get("from")).lower() in ROLES for item in items]
+    return items if all(roles) else None
 
 
 def _is_json_chat(value: Any) -> bool:

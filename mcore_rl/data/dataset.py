@@ -126,6 +126,6 @@ def load_prompts(
 def _load(files: str | list[str], encoder: Encoder) -> tuple[str, Cache]:
     check_mapping(encoder.data.columns)
     name = printable(files if isinstance(files, str) else ", ".join(files))
-    cache = open_cache(find_sources(files), encoder)
+    cache = open_cache(find_sources(files, encoder.renderer.legacy), encoder)
     cache.report.check(name, encoder.data)
     return name, cache

@@ -9,10 +9,13 @@ import numpy as np
 
 from mcore_rl.data.chat import Chat, Columns, read_chat, read_prompt
 from mcore_rl.data.images import PAD, PLACEHOLDER, Pictures, check_count, expand, keep, lift_images
+from mcore_rl.data.long_text import overflow, without_middle
+from mcore_rl.data.nulls import without_nulls
 from mcore_rl.data.parsing import RawRow, parse_row
 from mcore_rl.data.problems import OVERLONG, BadRow
+from mcore_rl.data.reading import Reading
 from mcore_rl.data.renderer import Renderer
-from mcore_rl.data.report import MAX_COLUMNS, Report, Tally
+from mcore_rl.data.report import Report, Tally
 from mcore_rl.data.sample import Sample
 from mcore_rl.data.turns import Rendering, note_losses, render_split, render_whole, target_turns
 from mcore_rl.recipe import DataConfig
@@ -51,9 +54,9 @@ class Encoder:
         try:
             fields, self._images = parse_row(raw.text), []
             if "image" in raw.text.lower():
-                fields, given = lift_images(fields)
+                fields, given = lift_images(fields, self.renderer.legacy)
                 self._images = [self.pictures.read(one, raw.folder) for one in given]
-            columns = Columns(fields, self.data.columns)
+            columns = Columns(fields, self.data.columns, Reading(self.renderer.legacy))
             row = self._prompt(columns, raw.origin) if self.prompts else self._chat(columns)
         except BadRow as error:
             report.bad.setdefault(error.kind, Tally(0, raw.origin, error.detail)).count += 1
@@ -69,9 +72,9 @@ class Encoder:
         report.repeated_tokens += sum(map(len, row.samples[:-1]))
         report.cut_rows += bool(row.cut_tokens)
         report.cut_tokens += row.cut_tokens
-        for note in sorted(row.notes):
+        for note in sorted(row.notes | columns.reading.notes):
             report.notes.setdefault(note, Tally(0, raw.origin)).count += 1
-        report.unread_columns = list(dict.fromkeys(report.unread_columns + row.unread_columns))[:MAX_COLUMNS]
+        report.add_unread(row.unread_columns, columns.reading.unread_keys)
         return row
 
     def _chat(self, columns: Columns) -> EncodedRow:
@@ -82,13 +85,13 @@ class Encoder:
         if self.data.reasoning == "split":
             if len(turns) > MANY_TURNS and self.data.overlong not in CUTS:
                 # Splitting renders the chat for every turn, so first see whether the last one fits at all.
-                self._fit(next(render_split(chat, turns[-1:], self.renderer)).sample(self.renderer), row)
+                self._fit(next(render_split(chat, turns[-1:], self.renderer)), row)
             renderings = render_split(chat, turns, self.renderer)
         else:
             renderings = iter([render_whole(chat, turns, self.renderer)])
         for rendering in renderings:
             note_losses(chat, rendering, row.notes)
-            sample = self._fit(rendering.sample(self.renderer), row)
+            sample = self._fit(rendering, row)
             if sample.loss_mask.any():
                 row.samples.insert(0, sample)  # they come last first
             else:
@@ -105,31 +108,34 @@ class Encoder:
         row = EncodedRow(
             [],
             record=json.dumps({"origin": origin, **vars(chat), **for_reward}).encode(),
-            meaning=json.dumps(_without_nulls(for_reward), sort_keys=True).encode(),
+            meaning=json.dumps(without_nulls(for_reward), sort_keys=True).encode(),  # parquet drops null keys
         )
         rendering = Rendering(self.renderer.render(chat.messages, chat.tools, chat.enable_thinking, prompt=True))
         note_losses(chat, rendering, row.notes)
         if for_reward["ground_truth"] is None:
             row.notes.add("no truth")
-        row.samples.append(self._fit(rendering.sample(self.renderer), row))
+        row.samples.append(self._fit(rendering, row))
         return row
 
     def _check_images(self, chat: Chat) -> None:
         if self._images or any(PLACEHOLDER in message["content"] for message in chat.messages):
             check_count(chat.messages, self._images)
 
-    def _fit(self, sample: Sample, row: EncodedRow) -> Sample:
+    def _fit(self, rendering: Rendering, row: EncodedRow) -> Sample:
+        limit, shown = self.data.max_length, rendering
+        if self.data.overlong not in CUTS:
+            if overflow(rendering.text, self.renderer, limit):
+                raise _overlong(f"{len(rendering.text):,} characters, and over {limit}", limit)
+        elif not (self._images or self.renderer.legacy):
+            shown = without_middle(rendering, self.renderer, limit)
+        sample = shown.sample(self.renderer)
+        row.cut_tokens += (len(rendering.text) - len(shown.text)) * len(sample) // len(shown.text)  # an estimate
         if self._images:
             sample = expand(sample, self.renderer.encode(PAD).ids[0], [picture for picture, _ in self._images])
-        limit = self.data.max_length
         if len(sample) <= limit:
             return sample
         if self.data.overlong not in CUTS:
-            raise BadRow(
-                OVERLONG,
-                f"it has {len(sample)} tokens, but data.max_length is {limit}. Raise that, "
-                "or set data.overlong to drop, left, right or middle.",
-            )
+            raise _overlong(len(sample), limit)
         head = {"left": 0, "right": limit, "middle": limit // 2}[self.data.overlong]
         places = np.arange(len(sample))
         kept = keep(sample, (places < head) | (places >= len(sample) - (limit - head)))
@@ -142,8 +148,6 @@ def cache_root(data: DataConfig) -> Path:
     return Path(data.cache_dir or default).expanduser().absolute()
 
 
-def _without_nulls(value: object) -> object:
-    """JSON keeps a key whose value is null, but the same row from parquet does not have it."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+def _overlong(tokens: object, limit: int) -> BadRow:
+    remedy = "Raise that, or set data.overlong to drop, left, right or middle."
+    return BadRow(OVERLONG, f"it has {tokens} tokens, but data.max_length is {limit}. {remedy}")

@@ -16,6 +16,8 @@ from uuid import uuid4
 import numpy as np
 from PIL import Image, ImageOps
 
+from mcore_rl.data.chat import ANSWER, REASONING, SYSTEM
+from mcore_rl.data.messages import ROLES
 from mcore_rl.data.problems import BadRow, quote
 from mcore_rl.data.sample import Picture, Sample
 from mcore_rl.errors import RunError, UserError
@@ -44,17 +46,20 @@ def reopen(picture: Picture) -> Image.Image:
         raise RunError(f"An image that was readable at the start is not any more: {error}") from None
 
 
-def lift_images(row: dict[str, Any]) -> tuple[dict[str, Any], list[Any]]:
-    """The row with PLACEHOLDER in the text wherever an image goes, and those images in order."""
+def lift_images(row: dict[str, Any], legacy: bool = False) -> tuple[dict[str, Any], list[Any]]:
+    """The row with PLACEHOLDER in the text wherever an image goes, and those images in order.
+
+    An answer or a system prompt cannot hold an image, so `<image>` there is text.
+    """
     column = next((name for name in row if name.strip().lower() in ("images", "image") and row[name]), None)
     listed = [] if column is None else row[column] if isinstance(row[column], list) else [row[column]]
     inline = []
 
-    def lifted(value: Any) -> Any:
+    def lifted(value: Any, marks: bool) -> Any:
         if isinstance(value, str):
-            return value.replace("<image>", PLACEHOLDER) if listed else value
+            return value.replace("<image>", PLACEHOLDER) if listed and (marks or legacy) else value
         if isinstance(value, list):
-            return [lifted(item) for item in value]
+            return [lifted(item, marks) for item in value]
         if not isinstance(value, dict):
             return value
         if str(value.get("type") or next(filter(value.get, KINDS), "")).lower() in KINDS and "role" not in value:
@@ -62,9 +67,15 @@ def lift_images(row: dict[str, Any]) -> tuple[dict[str, Any], list[Any]]:
                 inline.append(source)
             return {"type": "text", "text": PLACEHOLDER}
         parts = ("content", "value", "text")
-        return {key: lifted(item) if key.strip().lower() in parts else item for key, item in value.items()}
+        if role := value.get("role") or value.get("from"):
+            marks = ROLES.get(str(role).strip().lower()) not in ("assistant", "system")
+        return {key: lifted(item, marks) if key.strip().lower() in parts else item for key, item in value.items()}
 
-    rest = {name: value if name in NOT_CHAT else lifted(value) for name, value in row.items() if name != column}
+    rest = {
+        name: value if name in NOT_CHAT else lifted(value, name.strip().lower() not in ANSWER + REASONING + SYSTEM)
+        for name, value in row.items()
+        if name != column
+    }
     if listed and inline:
         raise BadRow("bad image", f"it has images both in its messages and in `{column}`. Keep them in one place.")
     return rest, listed or inline

@@ -4,10 +4,12 @@ That form is OpenAI's, with `content` always a string and tool arguments always 
 """
 
 import json
+import re
 from typing import Any
 
 from mcore_rl.data.parsing import parse_json
 from mcore_rl.data.problems import BadRow, quote
+from mcore_rl.data.reading import Reading
 
 type Message = dict[str, Any]
 
@@ -21,11 +23,20 @@ ROLES = {
 CALL_ROLES = ("function_call", "tool_call")
 MEDIA = {form.format(kind) for kind in ("image", "video", "audio") for form in ("{}", "{}s", "{}_url", "input_{}")}
 NO_MEDIA = "video and audio are not supported, and images only as parts of a message's content or in `images`."
+LEGACY_SWITCHES = ("weight", "train", "loss")
+SWITCHES = (*LEGACY_SWITCHES, "step_loss_mask", "loss_mask", "loss_scale", "loss_weight", "trainable", "training")
+"""The keys with which other toolkits switch a turn off. torchtune's `masked` has the opposite sense."""
+ARGUMENTS = ("arguments", "parameters", "args", "input", "params", "kwargs", "tool_input")
+MESSAGE_KEYS = {"role", "from", "content", "value", "text", "name", "tool_call_id", "tool_calls", "function_call"}
+MESSAGE_KEYS |= {"reasoning_content", "reasoning", "thinking", "masked", *SWITCHES}
+PARTS = "trained_parts"
+"""In a turn that is switched off in part: whether its text is trained, and then whether each of its calls is."""
+_MENTION = re.compile(r"<think>|[ `'\"(]</think>(?!\n)")
 
 
-def read_messages(items: Any) -> list[Message]:
+def read_messages(items: Any, reading: Reading | None = None) -> list[Message]:
     """An assistant turn that is context only, not a target, has `weight: 0`."""
-    items = decoded(items, "the list of messages")
+    items, reading = decoded(items, "the list of messages"), reading or Reading()
     if not isinstance(items, list):
         raise BadRow("bad message", f"the messages are {quote(items)}. Give a list of objects with role and content.")
     if len(items) > MAX_MESSAGES:
@@ -34,12 +45,12 @@ def read_messages(items: Any) -> list[Message]:
     last_role = ""
     for number, item in enumerate(items, 1):
         try:
-            role, message = _read_message(item)
+            role, message = _read_message(item, reading)
         except BadRow as error:
             raise BadRow(error.kind, f"in message {number}, {error.detail}") from None
         last = messages[-1] if messages else {}
-        if role in CALL_ROLES and last.get("role") == "assistant" and last.get("weight") == message.get("weight"):
-            last["tool_calls"] = last.get("tool_calls", []) + message["tool_calls"]  # ShareGPT splits one turn
+        if last.get("role") == "assistant" and _continues(last, role, message, reading):
+            _join_calls(last, message, reading)
         elif {role, last_role} in ({"developer", "system"}, {"developer"}):
             last["content"] += "\n\n" + message["content"]  # templates take one system message
         else:
@@ -86,7 +97,32 @@ def as_flag(value: Any, name: str) -> bool:
     return word in ("true", "1", "1.0")
 
 
-def _read_message(item: Any) -> tuple[str, Message]:
+def _continues(last: Message, role: str, message: Message, reading: Reading) -> bool:
+    """ShareGPT and others write a turn's text and each of its calls as messages of their own."""
+    if reading.legacy:
+        return role in CALL_ROLES and last.get("weight") == message.get("weight")
+    return role in CALL_ROLES or ("tool_calls" in message and not message["content"].strip())
+
+
+def _join_calls(last: Message, message: Message, reading: Reading) -> None:
+    calls = last.get("tool_calls", [])
+    trained = last.pop(PARTS, None) or [last.get("weight") != 0] * (1 + len(calls))
+    trained += [message.get("weight") != 0] * len(message["tool_calls"])
+    last["tool_calls"] = calls + message["tool_calls"]
+    if any(trained) and not all(trained):
+        last.pop("weight", None)
+        last[PARTS] = trained
+    if reading.legacy:
+        return
+    if reasoning := reasoning_of(message):
+        if reasoning_of(last):
+            raise BadRow("bad message", "a turn's text and its tool call each have reasoning. Join the two.")
+        last["reasoning_content"] = reasoning
+    if text := message["content"].rpartition("</think>")[2].strip():
+        last["content"] = f"{last['content']}\n\n{text}".strip()
+
+
+def _read_message(item: Any, reading: Reading) -> tuple[str, Message]:
     """The role as it was written, and the message."""
     if not isinstance(item, dict):
         raise BadRow("bad message", f"{quote(item)} is not an object with role and content. Make it one.")
@@ -105,20 +141,40 @@ def _read_message(item: Any) -> tuple[str, Message]:
     text, thought = _read_content(content, is_tool=ROLES[role] == "tool")
     message: Message = {"role": ROLES[role], "content": text}
     message.update((key, fields[key]) for key in ("name", "tool_call_id") if key in fields)
+    reading.unread_keys += [key for key, value in fields.items() if key not in MESSAGE_KEYS and value not in ("", [])]
+    reading.from_table |= message["role"] == "user" and item.get("tool_calls", ...) is None
     if message["role"] == "assistant":
-        message.update(_assistant_fields(fields, thought, calls))
+        message.update(_assistant_fields(fields, thought, calls, reading))
+        _tell_reasoning_from_mention(message, reading)
     elif calls:
         raise BadRow("bad tool call", f"a {role} turn has tool calls. Only the assistant calls tools.")
     if role in CALL_ROLES and "tool_calls" not in message:
         raise BadRow("bad tool call", f"the {role} turn is empty. Give it a name and arguments.")
     if content is None and not message.keys() & {"tool_calls", "reasoning_content"}:
-        misnamed = fields.keys() - {"role", "from", "name", "tool_call_id", "tool_calls", "weight", "train", "loss"}
+        misnamed = fields.keys() - {"role", "from", "name", "tool_call_id", "tool_calls", *SWITCHES}
         if misnamed or message["role"] == "user":
             raise BadRow("bad message", f"there is no content among {quote(list(fields))}. Put the text in `content`.")
     return role, message
 
 
-def _assistant_fields(fields: dict[str, Any], thought: str, calls: Any) -> Message:
+def _tell_reasoning_from_mention(message: Message, reading: Reading) -> None:
+    """Templates take all before a `</think>` for reasoning, even in an answer that only speaks of the tag."""
+    text = message["content"]
+    if (
+        reading.legacy
+        or "reasoning_content" in message
+        or "</think>" not in text
+        or text.lstrip().startswith("<think>")
+    ):
+        return
+    if _MENTION.search(text, 0, text.index("</think>") + len("</think>") + 1):
+        message["reasoning_content"] = ""
+        reading.notes.add("think mentioned")
+    else:
+        reading.notes.add("think unopened")
+
+
+def _assistant_fields(fields: dict[str, Any], thought: str, calls: Any, reading: Reading) -> Message:
     result: Message = {}
     reasoning = fields.get("reasoning_content") or fields.get("reasoning") or fields.get("thinking") or thought
     if not isinstance(reasoning, str):
@@ -126,8 +182,10 @@ def _assistant_fields(fields: dict[str, Any], thought: str, calls: Any) -> Messa
     if reasoning.strip():
         result["reasoning_content"] = reasoning
     if calls := decoded(calls, "the tool call"):
-        result["tool_calls"] = [_read_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-    if not all(as_flag(fields[key], key) for key in ("weight", "train", "loss") if key in fields):
+        result["tool_calls"] = [_read_call(call, reading) for call in (calls if isinstance(calls, list) else [calls])]
+    switches = LEGACY_SWITCHES if reading.legacy else SWITCHES
+    masked = not reading.legacy and as_flag(fields.get("masked", False), "masked")
+    if masked or not all(as_flag(fields[key], key) for key in switches if key in fields):
         result["weight"] = 0
     return result
 
@@ -169,14 +227,25 @@ def _part_kind(part: Any) -> str:
     return str(part.get("type") or "text").lower() if isinstance(part, dict) else "text"
 
 
-def _read_call(item: Any) -> dict[str, Any]:
+def _read_call(item: Any, reading: Reading) -> dict[str, Any]:
     call = decoded(item, "the tool call")
     function = decoded(call.get("function") or call, "the tool call") if isinstance(call, dict) else None
     if not (isinstance(function, dict) and isinstance(function.get("name"), str) and function["name"]):
         raise BadRow("bad tool call", f"the tool call {quote(item)} has no name. Give it a name and arguments.")
-    arguments = function.get("arguments", function.get("parameters", function.get("args")))
-    arguments = decoded(arguments, "the tool call's arguments field")
+    if reading.legacy:
+        given = function.get("arguments", function.get("parameters", function.get("args")))
+    else:
+        given = next((function[key] for key in ARGUMENTS if function.get(key) is not None), None)
+        others = [
+            key for key, value in function.items() if value and key not in ("name", "id", "call_id", "type", "index")
+        ]
+        if given is None and others:
+            raise BadRow("bad tool call", f"the tool call has {quote(others)}, but no `arguments`. Put them there.")
+    arguments = decoded(given, "the tool call's arguments field")
     if not isinstance(arguments, dict | None):
         raise BadRow("bad tool call", f"the tool arguments are {quote(arguments)}. Give them as an object.")
+    called = {"name": function["name"], "arguments": arguments or {}}
+    if isinstance(given, dict) and isinstance(item, dict):
+        reading.calls.append(called)
     identity = {"id": call["id"]} if call.get("id") is not None else {}
-    return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments or {}}}
+    return {**identity, "type": "function", "function": called}

@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
 
+from mcore_rl.bridges.locate import LFS_REMEDY, is_lfs_pointer
 from mcore_rl.data.parsing import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, RawRow, syntax_fault
 from mcore_rl.data.problems import printable
 from mcore_rl.data.tables import BATCH_ROWS, parquet_rows
@@ -30,6 +31,8 @@ def read_file(path: Path, progress: Callable[[float], object]) -> Iterator[RawRo
     if path.suffix.lower() in OTHER_FORMATS:
         raise UserError(f"{name}: {path.suffix} files are not read. Save it as JSONL, a JSON array or parquet.")
     try:
+        if is_lfs_pointer(path):
+            raise UserError(f"{name} {LFS_REMEDY}")
         with ExitStack() as stack:
             file = stack.enter_context(path.open("rb"))
             stream: Any = file

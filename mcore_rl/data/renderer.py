@@ -13,18 +13,23 @@ from tokenizers import Encoding
 
 from mcore_rl.data.messages import Message
 from mcore_rl.data.problems import BadRow, printable
+from mcore_rl.data.tokenizer import load_tokenizer, restore_published
 from mcore_rl.errors import UserError
 from mcore_rl.recipe import DataConfig
 
 type Tools = list[dict[str, Any]] | None
 
-TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+_STAND_INS = {"</think>": "\ufdd0/think\ufdd1", "<think>": "\ufdd0think\ufdd1"}
 _QUESTION = {"role": "user", "content": "A question"}
 _ANSWER = {"role": "assistant", "content": "The reply"}
 
 
 class Renderer:
-    def __init__(self, tokenizer: Any, eos_ids: Iterable[int] = ()) -> None:
+    def __init__(self, tokenizer: Any, eos_ids: Iterable[int] = (), legacy: bool = False) -> None:
+        self.legacy = legacy
+        """Whether rows are read and tokenised as release 0.1.0 did, for a run that it began."""
+        self.split_restored = False
+        """Whether transformers, left to itself, would split text differently."""
         self.tokenizer = tokenizer
         self.folder = Path(tokenizer.name_or_path)
         self._backend = tokenizer.backend_tokenizer
@@ -53,33 +58,40 @@ class Renderer:
         return re.compile("|".join(map(re.escape, special)))
 
     @classmethod
-    def load(cls, folder: Path, data: DataConfig, trust_remote_code: bool = False) -> "Renderer":
+    def load(cls, folder: Path, data: DataConfig, trust_remote_code: bool = False, legacy: bool = False) -> "Renderer":
         """`folder` needs the tokenizer's files, but no weights."""
         template = None if data.chat_template is None else _read_template(data.chat_template)
-        tokenizer = _load_tokenizer(folder, trust_remote_code)
+        tokenizer = load_tokenizer(folder, trust_remote_code)
+        restored = not legacy and restore_published(tokenizer, folder)
         if template is not None:
             tokenizer.chat_template = template
         if not tokenizer.chat_template:
             raise UserError(f"{folder} has no chat template. Give one as data.chat_template=FILE.jinja.")
         try:
-            return cls(tokenizer, _configured_eos(folder))
+            renderer = cls(tokenizer, _configured_eos(folder), legacy)
         except BadRow as error:
             where = data.chat_template or f"The chat template of {folder}"
             raise UserError(f"{where} fails on a plain question and answer: {error.detail}") from None
+        renderer.split_restored = restored
+        return renderer
 
     def render(
         self, messages: list[Message], tools: Tools = None, enable_thinking: bool | None = None, prompt: bool = False
     ) -> str:
         """The template's text; with `prompt`, ending in the generation prompt. Raises BadRow if it refuses."""
         options = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
+        shown = messages if self.legacy else list(map(_hide_mentions, messages))
         try:
-            return self.tokenizer.apply_chat_template(
-                messages, tools=tools, add_generation_prompt=prompt, tokenize=False, **options
+            text = self.tokenizer.apply_chat_template(
+                shown, tools=tools, add_generation_prompt=prompt, tokenize=False, **options
             )
         except Exception as error:  # a template is a program, and may fail in any way
             cause = printable(str(error)[:300]).rstrip(".")
             remedy = "Change the chat, or give another template as data.chat_template."
             raise BadRow("refused by the template", f"the template says: {cause}. {remedy}") from None
+        for tag, stand_in in _STAND_INS.items():
+            text = text.replace(stand_in, tag)
+        return text
 
     def encode(self, text: str) -> Encoding:
         return self._backend.encode(text, add_special_tokens=False)
@@ -98,7 +110,7 @@ class Renderer:
     @cached_property
     def digest(self) -> str:
         """A hash of all that decides the tokens of a chat."""
-        parts = [self._backend.to_str(), self.tokenizer.chat_template, self.tokenizer.special_tokens_map]
+        parts = [self._backend.to_str(), self.tokenizer.chat_template, self.tokenizer.special_tokens_map, self.legacy]
         return hashlib.sha256(json.dumps(parts, default=str, sort_keys=True).encode()).hexdigest()
 
     def _find_end_of_turn(self) -> tuple[str, int]:
@@ -119,21 +131,22 @@ class Renderer:
         return prompt[len(history) :] if prompt.startswith(history) else ""
 
 
-def _load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
-    # Given only a config, transformers builds a tokenizer with an empty vocabulary and says nothing.
-    if not any((folder / name).is_file() for name in TOKENIZER_FILES):
-        raise UserError(f"{folder} has no tokenizer. Copy the model's tokenizer.json and tokenizer_config.json there.")
-    from transformers import AutoTokenizer
+def _hide_mentions(message: Message) -> Message:
+    """Templates split an answer at every think tag, and drop text. Only the tags around its reasoning are shown them."""
+    content = message.get("content")
+    if message.get("role") != "assistant" or not isinstance(content, str) or "</think>" not in content:
+        return message
 
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, local_files_only=True)
-    except Exception as error:  # tokenizers raises plain Exception
-        cause = printable(" ".join(str(error).split()))
-        hint = " To allow that, set model.trust_remote_code=true." if "trust_remote_code" in cause else ""
-        raise UserError(f"Cannot load the tokenizer in {folder}: {cause}{hint}") from None
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise UserError(f"The tokenizer in {folder} cannot say where tokens lie in a text. It needs a tokenizer.json.")
-    return tokenizer
+    def hidden(text: str) -> str:
+        for tag, stand_in in _STAND_INS.items():
+            text = text.replace(tag, stand_in)
+        return text
+
+    if "reasoning_content" in message:
+        return message | {"content": hidden(content)}
+    block, closing, answer = content.partition("</think>")
+    before, opening, reasoning = block.partition("<think>")
+    return message | {"content": before + opening + hidden(reasoning) + closing + hidden(answer)}
 
 
 def _read_template(name: str) -> str:

@@ -19,6 +19,12 @@ NOTES = {
     "unanswered": "the messages after the last answer teach nothing",
     "cut bare": "a sample was left without targets by the cut, and dropped",
     "no truth": "there is no ground truth",
+    "text lost": "the template leaves out some of an answer's text",
+    "think mentioned": "an answer mentions </think>, which is trained as text and not taken for the end of reasoning",
+    "think unopened": "the text before a </think> is taken for reasoning, though no <think> opens it",
+    "null argument": "a tool call has a null argument, which is trained as the template writes it",
+    "preference pair": "only the prompt is used, and not `chosen` or `rejected`",
+    "label 0": "the label is 0, and the answer is used all the same. To mark an answer as bad, write false",
 }
 
 
@@ -43,6 +49,8 @@ class Report:
     repeated_tokens: int = 0
     """What splitting adds: all tokens but those of each chat's last sample."""
     unread_columns: list[str] = field(default_factory=list)
+    unread_keys: list[str] = field(default_factory=list)
+    """Of messages."""
     bad: dict[str, Tally] = field(default_factory=dict)
     notes: dict[str, Tally] = field(default_factory=dict)
 
@@ -50,10 +58,14 @@ class Report:
         for name, value in vars(later).items():
             if isinstance(value, int):
                 setattr(self, name, getattr(self, name) + value)
-        self.unread_columns = list(dict.fromkeys(self.unread_columns + later.unread_columns))[:MAX_COLUMNS]
+        self.add_unread(later.unread_columns, later.unread_keys)
         for ours, theirs in ((self.bad, later.bad), (self.notes, later.notes)):
             for kind, tally in theirs.items():
                 ours.setdefault(kind, Tally(0, tally.origin, tally.detail)).count += tally.count
+
+    def add_unread(self, columns: list[str], keys: list[str]) -> None:
+        self.unread_columns = list(dict.fromkeys(self.unread_columns + columns))[:MAX_COLUMNS]
+        self.unread_keys = list(dict.fromkeys(self.unread_keys + keys))[:MAX_COLUMNS]
 
     def check(self, name: str, data: DataConfig) -> None:
         """Raises UserError if the recipe does not allow what happened, or nothing is left."""
@@ -82,6 +94,8 @@ class Report:
             lines.append(f"In {plural(tally.count, 'row')}, {NOTES[kind]} (first: {tally.origin}).")
         if self.unread_columns:
             lines.append(f"Columns not used: {', '.join(map(quote, self.unread_columns))}.")
+        if self.unread_keys:
+            lines.append(f"Keys of messages not used: {', '.join(map(quote, self.unread_keys))}.")
         return lines
 
     def _describe(self, kind: str) -> str:

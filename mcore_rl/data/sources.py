@@ -53,15 +53,15 @@ class HubSource:
 type Source = FileSource | HubSource
 
 
-def find_sources(files: str | list[str]) -> list[Source]:
+def find_sources(files: str | list[str], legacy: bool = False) -> list[Source]:
     """The sources in the order given. A glob's files come in the order of their names."""
     names = [files] if isinstance(files, str) else files
     if not names:
         raise UserError("The list of data files is empty. Name at least one.")
-    return [source for name in names for source in _find(os.path.expanduser(name))]
+    return [source for name in names for source in _find(os.path.expanduser(name), legacy)]
 
 
-def _find(name: str) -> list[Source]:
+def _find(name: str, legacy: bool) -> list[Source]:
     shown = printable(name)
     if os.path.isfile(name):
         return [FileSource(name)]
@@ -69,7 +69,11 @@ def _find(name: str) -> list[Source]:
         raise UserError(f"{shown} is a folder. Name its files with a glob, such as {shown.rstrip('/')}/*.jsonl.")
     if os.path.exists(name):
         raise UserError(f"{shown} is a pipe or a device, but data is read more than once. Save it to a file.")
-    if matches := sorted(filter(os.path.isfile, glob.glob(name, recursive=True))):
+    found = sorted(glob.glob(name, recursive=True))
+    if not legacy and (broken := [path for path in found if not os.path.exists(path)]):
+        target = printable(os.readlink(broken[0]))
+        raise UserError(f"{printable(broken[0])} is a link to {target}, which does not exist. Mend or remove the link.")
+    if matches := list(filter(os.path.isfile, found)):
         return [FileSource(match) for match in matches]
     folder = os.path.dirname(name)
     if HUB_NAME.fullmatch(name) and Path(name).suffix.lower() not in FILE_SUFFIXES and not os.path.isdir(folder):

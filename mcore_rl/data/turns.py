@@ -4,6 +4,7 @@ Turns are found as spans of the template's text, and the text is then tokenised 
 template's own tokens. `notes` collects what a user should hear of, as keys of report.NOTES.
 """
 
+import os
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from mcore_rl.data.chat import Chat
-from mcore_rl.data.messages import Message, reasoning_of
+from mcore_rl.data.messages import PARTS, Message, reasoning_of
 from mcore_rl.data.problems import BadRow
 from mcore_rl.data.renderer import Renderer
 from mcore_rl.data.sample import Sample
@@ -26,6 +27,8 @@ class Rendering:
 
     text: str
     spans: dict[int, tuple[int, int]] = field(default_factory=dict)
+    untrained: list[tuple[int, int]] = field(default_factory=list)
+    """The parts of those spans that are switched off."""
 
     def sample(self, renderer: Renderer) -> Sample:
         """A token is a target if any of its text is in a span."""
@@ -33,11 +36,12 @@ class Rendering:
         tokens = encoding.ids
         mask = np.zeros(len(tokens), dtype=bool)
         places = range(len(tokens))
-        for start, end in self.spans.values():
+        spans = [(span, True) for span in self.spans.values()] + [(span, False) for span in self.untrained]
+        for (start, end), is_target in spans:
             # Asking for a few offsets is much faster than listing them all.
             first = bisect_right(places, start, key=lambda i: encoding.token_to_chars(i)[1])
             last = bisect_left(places, end, lo=first, key=lambda i: encoding.token_to_chars(i)[0])
-            mask[max(first, 1) : last] = True
+            mask[max(first, 1) : last] = is_target and start < end
         return Sample(np.array(tokens), mask)
 
 
@@ -62,12 +66,13 @@ def render_whole(chat: Chat, turns: list[int], renderer: Renderer) -> Rendering:
     """The template's rendering of the whole chat. Rendering it once keeps the time linear in its length."""
     text = renderer.render(chat.messages, chat.tools, chat.enable_thinking)
     if spans := _find_turns(text, chat, renderer):
-        return Rendering(text, {turn: spans[turn] for turn in turns})
+        untrained = [part for turn in turns for part in _untrained_parts(chat, turn, spans[turn], renderer)]
+        return Rendering(text, {turn: spans[turn] for turn in turns}, untrained)
     # Without headers to go by, a turn can still be found if the template never rewrites history.
     last, *others = render_split(chat, turns, renderer)
     if others or not text.startswith(last.text):
         raise BadRow("turns not found", "the template does not mark its assistant turns. Use data.reasoning=split.")
-    return Rendering(text, last.spans)
+    return Rendering(text, last.spans, last.untrained)
 
 
 def render_split(chat: Chat, turns: list[int], renderer: Renderer) -> Iterator[Rendering]:
@@ -87,13 +92,14 @@ def render_split(chat: Chat, turns: list[int], renderer: Renderer) -> Iterator[R
                 detail = f"splitting it gives over {MAX_SPLIT_CHARS:,} characters. Use data.reasoning=template."
                 raise BadRow("too large", detail)
         current.spans[turn] = start, end
+        current.untrained += _untrained_parts(chat, turn, (start, end), renderer)
     if current is not None:
         yield current
 
 
 def note_losses(chat: Chat, rendering: Rendering, notes: set[str]) -> None:
     """Templates leave out what they do not know, and render what is surely a slip, without a word."""
-    if chat.tools and str(chat.tools[0]["function"]["name"]) not in rendering.text:
+    if any(str(tool["function"]["name"]) not in rendering.text for tool in chat.tools or ()):
         notes.add("tools lost")
     if any(message["role"] == "user" and not message["content"].strip() for message in chat.messages):
         notes.add("empty question")
@@ -105,6 +111,9 @@ def note_losses(chat: Chat, rendering: Rendering, notes: set[str]) -> None:
             notes.add("reasoning lost")
         elif reasoning and chat.enable_thinking is False:
             notes.add("thinking forced")
+        answer = message["content"] if "reasoning_content" in message else message["content"].split("</think>", 1)[-1]
+        if answer.strip() not in shown:
+            notes.add("text lost")
         if any(call["function"]["name"] not in shown for call in calls):
             if not message["content"].strip():
                 raise BadRow(
@@ -140,6 +149,24 @@ def _render_turn(chat: Chat, turn: int, renderer: Renderer) -> tuple[str, int, i
             f"{renderer.end_of_turn}. Use data.reasoning=template, or another data.chat_template.",
         )
     return text, len(prompt), end + len(renderer.end_of_turn)
+
+
+def _untrained_parts(chat: Chat, turn: int, span: tuple[int, int], renderer: Renderer) -> list[tuple[int, int]]:
+    """Finds where each call begins by rendering the turn without it. The end token goes with the last part."""
+    message = chat.messages[turn]
+    if PARTS not in message:
+        return []
+
+    def body(calls: int) -> str:
+        shown = message | {"tool_calls": message["tool_calls"][:calls]}
+        return renderer.render([*chat.messages[:turn], shown], chat.tools).rpartition(renderer.end_of_turn)[0]
+
+    *shorter, whole = map(body, range(len(message[PARTS])))
+    # Counted from the turn's end, as its beginning depends on whether the reasoning is shown.
+    end = span[1] - len(renderer.end_of_turn)
+    starts = [end - len(whole) + len(os.path.commonprefix([one, whole])) for one in shorter]  # noqa: RUF071
+    parts = zip([span[0], *starts], [*starts, span[1]], message[PARTS], strict=True)
+    return [(start, stop) for start, stop, trained in parts if not trained]
 
 
 def _find_turns(text: str, chat: Chat, renderer: Renderer) -> dict[int, tuple[int, int]]:

@@ -1,14 +1,16 @@
 """YAML files and `key=value` overrides to a checked Recipe, and back."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, fields, is_dataclass
 from pathlib import Path
 from typing import Any, cast
+from unittest.mock import patch
 
 import yaml
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf import Container, DictConfig, OmegaConf
+from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseException
 
 from mcore_rl.errors import UserError, suggest
 from mcore_rl.recipe.checks import check_values, walk
@@ -18,6 +20,8 @@ TRUNCATED_SAMPLING = (
     "Truncated sampling draws from another distribution than the one the trainer scores, which biases the "
     "gradient, so training does not offer it. Use validation.top_p and validation.top_k for held-out prompts."
 )
+MAX_BYTES = 2**20
+MAX_INTERPOLATIONS, MAX_INTERPOLATED_CHARS = 1000, 2**20
 PASTED = {
     r" *\t\s*\S": "is indented with a tab. Use spaces.",
     r"[^#]*\xa0": "has a no-break space. Type a plain one.",
@@ -27,6 +31,14 @@ PASTED = {
 
 def load_recipe(path: str | Path | None = None, overrides: Sequence[str] = ()) -> Recipe:
     """The defaults, then the file at `path`, then each `key=value` override."""
+    try:
+        with _bounded_interpolation():
+            return _load(path, overrides)
+    except RecursionError:
+        raise UserError(f"{path or 'An override'} nests too deeply to be a recipe.") from None
+
+
+def _load(path: str | Path | None, overrides: Sequence[str]) -> Recipe:
     layers = [] if path is None else [(str(path), _read_file(Path(path)))]
     layers += [(override, _read_override(override)) for override in overrides]
     merged = OmegaConf.structured(Recipe)
@@ -42,6 +54,30 @@ def load_recipe(path: str | Path | None = None, overrides: Sequence[str] = ()) -
     return recipe
 
 
+@contextmanager
+def _bounded_interpolation() -> Iterator[None]:
+    """Each level of `${...}` can multiply a value's size. OmegaConf limits that for YAML's aliases, but not for these."""
+    uses = size = 0
+
+    def counted(resolve: Callable[..., Any]) -> Callable[..., Any]:
+        def within_limits(*arguments: Any, **options: Any) -> Any:
+            nonlocal uses, size
+            value = resolve(*arguments, **options)
+            uses, size = uses + 1, size + len(str(value))
+            if uses > MAX_INTERPOLATIONS or size > MAX_INTERPOLATED_CHARS:
+                raise InterpolationResolutionError(
+                    f"the ${{...}} references pass the limit of {MAX_INTERPOLATIONS:,} uses or "
+                    f"{MAX_INTERPOLATED_CHARS:,} characters. Write the values out."
+                )
+            return value
+
+        return within_limits
+
+    resolvers = ("_resolve_node_interpolation", "_evaluate_custom_resolver")
+    with patch.multiple(Container, **{name: counted(getattr(Container, name)) for name in resolvers}):
+        yield
+
+
 def dump_recipe(recipe: Recipe) -> str:
     return yaml.safe_dump(asdict(recipe), sort_keys=False, allow_unicode=True)
 
@@ -49,6 +85,8 @@ def dump_recipe(recipe: Recipe) -> str:
 def _read_file(path: Path) -> dict[Any, Any]:
     try:
         with path.open("rb") as stream:  # given bytes, the YAML reader honours a BOM and UTF-16
+            if path.stat().st_size > MAX_BYTES:
+                raise UserError(f"{path} has more than {MAX_BYTES:,} bytes, the limit for a recipe. Is it the data?")
             values = OmegaConf.load(stream)
     except OSError as error:
         raise UserError(f"Cannot read the recipe {path}: {error.strerror or 'it is not a mapping of keys'}.") from None

@@ -91,6 +91,7 @@ class TrainConfig:
     )
     optimizer_on_host: bool = key(False, "Keep fp32 masters and Adam's moments in host memory: 12 bytes a weight.")
     save_every: int | None = key(None, "Steps between checkpoints. One is always written at the end.", min=1)
+    save_minutes: float = key(30.0, "Minutes between checkpoints, if `save_every` is not set.", above=0)
     keep_checkpoints: int = key(2, "How many of the newest checkpoints to keep.", min=1)
     export_every: int | None = key(None, "Steps between Hugging Face exports to `exports/step-N`.", min=1)
     val_every: int | None = key(None, "Steps between validations. One always runs at the end.", min=1)
@@ -109,6 +110,14 @@ class RolloutConfig:
     tools: str | None = key(None, "`path/to/file.py:NAME`, a list of typed functions; verl's tool YAML; `calculator`.")
     tool_timeout: float = key(30.0, "Seconds for one tool call.", above=0)
     tool_output_chars: int = key(4000, "A longer tool result is cut, with a note that says so.", min=1)
+    tool_parser: str | None = key(None, "As vLLM's `--tool-call-parser`. Default: chosen from the chat template.")
+    reasoning_parser: str | None = key(None, "As vLLM's `--reasoning-parser`. Default: `qwen3`.")
+    episode_timeout: float | None = key(None, "Seconds for a whole episode, its wait for the engine included.", above=0)
+    on_error: str = key(
+        "error",
+        "After an environment's exception or `episode_timeout`: stop, or `drop` the episode and count it.",
+        choices=("error", "drop"),
+    )
     images: bool = key(False, "Serve the vision tower though no prompt has an image, for those that replies bring.")
     colocate: bool = key(True, "Engines share the trainer's GPUs. If false, they have their own.")
     engines: int | None = key(None, "Default: one on every `tp` GPUs if colocated; otherwise, and on CPU, 1.", min=1)

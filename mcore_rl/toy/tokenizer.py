@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 SPECIAL_TOKENS = (
     "<|endoftext|>",
@@ -20,6 +20,11 @@ PLAIN_TOKENS = ("<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_res
 _WORDS = ("user", "assistant", "system", "ĊĊ")
 _MERGES = [(word[:end], word[end]) for word in _WORDS for end in range(1, len(word))]
 _PIECES = sorted(pre_tokenizers.ByteLevel.alphabet()) + [left + right for left, right in _MERGES]
+
+# The rule of Qwen2Tokenizer, the class that the settings name.
+_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 TOKEN_IDS: dict[str, int] = {token: len(_PIECES) + i for i, token in enumerate(SPECIAL_TOKENS + PLAIN_TOKENS)}
 VOCAB_SIZE = len(_PIECES) + len(TOKEN_IDS)
@@ -83,7 +88,8 @@ def write_tokenizer(folder: Path) -> None:
     """Every byte has a token, so any text can be encoded, and each digit is one token."""
     tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(_PIECES)}, _MERGES))
     tokenizer.normalizer = normalizers.NFC()
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(_SPLIT), "isolated"), to_bytes])
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(list(SPECIAL_TOKENS))
     tokenizer.add_tokens([AddedToken(token, normalized=False) for token in PLAIN_TOKENS])
