@@ -1,23 +1,35 @@
-"""Rewards that a recipe can name. Each gives 1 or 0, and all but `format` look only at what follows the reasoning."""
+"""Rewards that a recipe can name. Each gives 1 or 0, and all but `format` look only at what follows the reasoning.
+
+In a run they are given the episode's last turn, and the context of that turn. A tool's output is never an answer.
+"""
 
 import re
 from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
+from mcore_rl.rewards.expressions import equal, read_answer, read_truths
+
 OPEN, CLOSE = "<think>", "</think>"
-NUMBER = r"-?\$?(?:\d[\d,]*(?:\.\d+)?|\.\d+)"
+NUMBER = r"[-+]?(?:\d{1,3}(?:[, ]\d{3})+(?!\d)|\d{1,300}+|(?=\.\d))(?:\.\d{1,300}+)?(?:[eE][-+]?\d{1,3}+)?(?:/[1-9]\d{0,300}+)?"
+_MARKUP = re.compile(r"\\(?:boxed|text|textbf|mathbf)|\\[!,()\[\]]|[*_`${}<>\\€£]|(?:final )?answer(?: is)?:?", re.I)
+_GOES_ON = re.compile(r"[\d,.:]?\d|[ \t]*(?:[-+/^x,\N{MULTIPLICATION SIGN}]|times|cdot|or|to|and)[ \t]*-?\d|[ \t]+\d")
 
 
 def gsm8k(solution_str: str, ground_truth: Any, prompt_str: str = "") -> float:
     """The number after the last `####`. The ground truth is a number, or a worked answer that ends in that way."""
     expected = gsm8k_truth(ground_truth)
-    marked = re.findall(rf"####\s*({NUMBER})", answer_of(solution_str, prompt_str))
-    return float(bool(marked) and _number(marked[-1]) == expected)
+    for marked in reversed(answer_of(solution_str, prompt_str).split("####")[1:]):
+        line = _plain(marked[:400]).partition("\n")[0]
+        if re.match(NUMBER, line):  # otherwise it is a Markdown heading
+            result = line.partition("(")[0].rpartition("=")[2].strip()
+            found = re.match(NUMBER, result)
+            return float(bool(found and not _GOES_ON.match(result, found.end()) and _number(found[0]) == expected))
+    return 0.0
 
 
 def gsm8k_truth(ground_truth: Any) -> Decimal:
-    text = str(ground_truth).rpartition("####")[2].strip()
+    text = _plain(str(ground_truth).rpartition("####")[2]).removesuffix(".")
     if not re.fullmatch(NUMBER, text):
         raise ValueError(f"the ground truth {text[:80]!r} is not a number")
     return _number(text)
@@ -25,18 +37,18 @@ def gsm8k_truth(ground_truth: Any) -> Decimal:
 
 def exact(solution_str: str, ground_truth: Any, prompt_str: str = "") -> float:
     """The answer, without the white space around it, is the ground truth, or one of them if that is a list."""
-    accepted = ground_truth if isinstance(ground_truth, list) else [ground_truth]
-    return float(answer_of(solution_str, prompt_str).strip() in [str(truth).strip() for truth in accepted])
+    if _is_unfinished(solution_str, prompt_str):
+        return 0.0
+    answer = answer_of(solution_str, prompt_str).strip()
+    return float(
+        any(_spells(answer, one) for one in (ground_truth if isinstance(ground_truth, list) else [ground_truth]))
+    )
 
 
 def math(solution_str: str, ground_truth: Any, prompt_str: str = "") -> float:
-    """The final expression equals the ground truth, as math-verify judges it."""
-    from math_verify import parse, verify
-
-    truth = str(ground_truth)
-    if not (expected := parse(truth if "$" in truth or "\\boxed" in truth else f"${truth}$")):
-        raise ValueError(f"the ground truth {truth[:80]!r} is not an expression")
-    return float(verify(expected, parse(answer_of(solution_str, prompt_str))))
+    """The final expression equals the ground truth."""
+    truths, answer = read_truths(ground_truth), read_answer(answer_of(solution_str, prompt_str))
+    return float(any(equal(truth, answer) for truth in truths))
 
 
 def well_formed(solution_str: str, prompt_str: str = "") -> float:
@@ -61,12 +73,47 @@ BUILT_IN: dict[str, Callable[..., float]] = {
 }
 
 
+def check_truth(name: str, ground_truth: Any) -> str | None:
+    """Raises ValueError if the built-in reward `name` cannot read a truth. Returns what the user should know of it."""
+    if name not in ("gsm8k", "math", "exact"):
+        return None
+    if ground_truth is None:
+        raise ValueError("it has no ground truth (`answer`, or `reward_model.ground_truth`)")
+    if name == "gsm8k":
+        gsm8k_truth(ground_truth)
+    elif name == "math" and not all(truth.values for truth in read_truths(ground_truth)):
+        return "is no expression that math-verify can parse, so only the same text matches it"
+    elif name == "exact":
+        accepted = ground_truth if isinstance(ground_truth, list) else [ground_truth]
+        if not accepted or any(isinstance(one, dict | list) for one in accepted):
+            return "is no text or number, so no answer is likely to match it"
+    return None
+
+
 def answer_of(response: str, prompt: str = "") -> str:
     """What follows the reasoning. A response that ends inside its think block has no answer."""
+    return "" if _is_unfinished(response, prompt) else response.rpartition(CLOSE)[2]
+
+
+def _is_unfinished(response: str, prompt: str) -> bool:
     _, closed, answer = response.rpartition(CLOSE)
-    still_open = OPEN in answer or (not closed and prompt.rstrip().endswith(OPEN))
-    return "" if still_open else answer
+    return OPEN in answer or (not closed and prompt.rstrip().endswith(OPEN))
+
+
+def _spells(answer: str, truth: Any) -> bool:
+    """A table turns a column of whole numbers into floats, so a truth that is not text is compared by value."""
+    if isinstance(truth, bool):
+        return answer.lower() == str(truth).lower()
+    if isinstance(truth, int | float) and re.fullmatch(r"-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][-+]?\d{1,3})?", answer):
+        return Decimal(answer) == Decimal(str(truth))
+    return answer == str(truth).strip()
+
+
+def _plain(text: str) -> str:
+    text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text.replace("\N{MINUS SIGN}", "-"))
+    return _MARKUP.sub("", re.sub(r"(?<=\d) ?\* ?(?=\d)", "x", text)).strip()
 
 
 def _number(text: str) -> Decimal:
-    return Decimal(text.replace(",", "").replace("$", ""))
+    numerator, _, denominator = re.sub("[, ]", "", text).partition("/")
+    return Decimal(numerator) / Decimal(denominator) if denominator else Decimal(numerator)

@@ -5,11 +5,12 @@ import math
 from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from typing import Any
 
+from mcore_rl.data.problems import plural
 from mcore_rl.data.prompt import Prompt
 from mcore_rl.errors import RunError, UserError, suggest
 from mcore_rl.logs import log
 from mcore_rl.recipe.schema import RewardConfig
-from mcore_rl.rewards.built_in import gsm8k_truth
+from mcore_rl.rewards.built_in import check_truth
 from mcore_rl.rewards.function import RewardFunction, Score
 
 Response = Mapping[str, Any]
@@ -24,22 +25,22 @@ class Scorer:
         self._warned = False
 
     def check(self, prompts: Iterable[Prompt]) -> None:
-        """Refuse rows that a built-in reward could never score."""
-        sources = set()
+        """Parses every ground truth, and refuses a row that a built-in reward could never score."""
+        sources: set[str] = set()
+        doubts: dict[str, list[str]] = {}
         for prompt in prompts:
             sources.add(prompt.data_source)
-            mix = self._by_source.get(prompt.data_source, self._default)
-            for name in mix.keys() & {"gsm8k", "math", "exact"}:
+            for name in self._by_source.get(prompt.data_source, self._default):
                 try:
-                    if prompt.ground_truth is None:
-                        raise ValueError("it has no ground truth (`answer`, or `reward_model.ground_truth`)")
-                    if name == "gsm8k":
-                        gsm8k_truth(prompt.ground_truth)
+                    if doubt := check_truth(name, prompt.ground_truth):
+                        doubts.setdefault(doubt, []).append(prompt.origin)
                 except ValueError as error:
                     raise UserError(
                         f"{prompt.origin}: the {name} reward cannot score this row, as {error}. "
                         "Mend the row, or set reward.function."
                     ) from None
+        for doubt, origins in doubts.items():
+            log.warning(f"In {plural(len(origins), 'row')} the ground truth {doubt} (first: {origins[0]}).")
         for name in self._by_source.keys() - sources:
             log.warning(f"reward.by_source has {name!r}, but no row has that data_source. {suggest(name, sources)}")
 
