@@ -8,7 +8,7 @@ import os
 import sys
 from pathlib import Path
 
-from mcore_rl.rollout.engine import ENVIRONMENT
+from mcore_rl.inference.vllm.engine import ENVIRONMENT
 
 PROMPTS, NEW_TOKENS, TEMPERATURE = 128, 96, 0.7
 
@@ -17,7 +17,7 @@ def main(model: str, prompts: str) -> None:
     os.environ |= ENVIRONMENT | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     from vllm import LLM, SamplingParams
 
-    from mcore_rl.trainer import world
+    from mcore_rl.distributed import world
 
     world.join()  # or vLLM would open a TCP store on every interface
     llm = LLM(

@@ -28,13 +28,13 @@ def reward(solution_str: str) -> float:
 
 
 def ours(options: argparse.Namespace, folder: Path, questions: list[str], lengths: list[int]) -> dict[str, float]:
+    from mcore_rl.algorithms.update import PolicyUpdate
+    from mcore_rl.inference.pool import Engines
     from mcore_rl.job import Job
-    from mcore_rl.logs import start_logging
-    from mcore_rl.policy_update import PolicyUpdate
     from mcore_rl.recipe import load_recipe
     from mcore_rl.rl import run_rl
-    from mcore_rl.rollout.pool import Engines
-    from mcore_rl.run_folder import RunFolder
+    from mcore_rl.run.folder import RunFolder
+    from mcore_rl.utils.logs import start_logging
 
     generate, limits = Engines.generate, cycle(lengths)
 
@@ -71,7 +71,7 @@ def ours(options: argparse.Namespace, folder: Path, questions: list[str], length
 
 def trl(options: argparse.Namespace, folder: Path, questions: list[str], lengths: list[int]) -> dict[str, float]:
     """With its faster choices: Liger's loss, no recomputation, no sleep, and no pass for old log-probabilities."""
-    from mcore_rl.rollout.engine import ENVIRONMENT
+    from mcore_rl.inference.vllm.engine import ENVIRONMENT
 
     os.environ |= ENVIRONMENT | {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     import vllm
@@ -79,7 +79,7 @@ def trl(options: argparse.Namespace, folder: Path, questions: list[str], lengths
     from transformers import AutoTokenizer, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    from mcore_rl.trainer import world
+    from mcore_rl.distributed import world
 
     world.join()  # or its vLLM would open a TCP store on every interface
     start, generate, ends, sampling = vllm.LLM.__init__, vllm.LLM.generate, [], []

@@ -5,8 +5,8 @@ from typing import Any
 
 from benchmarks.workload import PACK, RandomSource
 from mcore_rl.data.sample import Sample
-from mcore_rl.logs import hush_megatron
 from mcore_rl.recipe import load_recipe
+from mcore_rl.utils.logs import hush_megatron
 
 
 class Ours:

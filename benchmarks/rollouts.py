@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import fmean
 
 from mcore_rl.recipe import dump_recipe, load_recipe
-from mcore_rl.run_folder import RunFolder
+from mcore_rl.run.folder import RunFolder
 from mcore_rl.toy.model import toy_config, write_toy
 from mcore_rl.toy.task import LEARNER, write_task
 

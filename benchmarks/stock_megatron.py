@@ -14,8 +14,8 @@ from megatron.core.transformer import TransformerConfig
 
 from benchmarks.workload import packed
 from mcore_rl.data.sample import Sample
+from mcore_rl.distributed import world
 from mcore_rl.patches import weight_gradients
-from mcore_rl.trainer import world
 
 SAME_MEANING = {
     "num_layers": "num_hidden_layers",

@@ -1,9 +1,17 @@
 """What a model is made of, in terms that are the same for every family."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-Mixer = Literal["attention", "gdn"]
+from mcore_rl.utils.renamed import Moved
+
+Mixer = str
+"""A key of the tables in `bridges.mixers` and `model.mixers`."""
+
+
+class Layer(NamedTuple):
+    mixer: Mixer
+    feed_forward: Literal["dense", "moe"]
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,8 @@ class Moe:
 
 @dataclass(frozen=True)
 class Architecture:
+    """A list of layers, and the sizes of each kind of part that occurs in them."""
+
     model_type: str
     vocab_size: int
     hidden_size: int
@@ -72,18 +82,8 @@ class Architecture:
     mtp_layers: int = 0
     vision_blocks: int = 0
 
-    def flops(self, lengths: list[int]) -> int:
-        """The operations of a forward and a backward pass over samples of these lengths, with the head on all."""
-        hidden, attention = self.hidden_size, self.attention
-        full = self.mixers.count("attention")
-        projections = (2 + attention.gated) * attention.heads + 2 * attention.kv_heads
-        products = full * hidden * attention.head_dim * projections + hidden * self.vocab_size
-        if gdn := self.gdn:
-            projected = 2 * gdn.key_channels + 3 * gdn.value_channels + 2 * gdn.value_heads
-            products += (len(self.mixers) - full) * (hidden * projected + 3 * gdn.value_channels * gdn.key_dim)
-        if moe := self.moe:
-            products += len(self.mixers) * hidden * (3 * (self.mlp_width * moe.top_k + moe.shared_width) + moe.experts)
-        else:
-            products += len(self.mixers) * hidden * 3 * self.mlp_width
-        scores = full * attention.heads * attention.head_dim
-        return 6 * sum(n * (products + scores * n) for n in lengths)
+    flops = Moved()
+
+    @property
+    def layers(self) -> list[Layer]:
+        return [Layer(mixer, "moe" if self.moe else "dense") for mixer in self.mixers]

@@ -1,6 +1,7 @@
 """LoRA's rules, and PEFT's adapter folder. Each adapted Hugging Face tensor W computes as W + scale * B @ A."""
 
 import math
+import re
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from safetensors.torch import save_file
 from mcore_rl.bridges.errors import BridgeError
 from mcore_rl.bridges.locate import read_json, write_json
 from mcore_rl.bridges.naming import multimodal_name
-from mcore_rl.bridges.ownership import as_metadata
+from mcore_rl.bridges.ownership import MANIFEST, as_metadata
 from mcore_rl.bridges.rules import Rule, plain_shapes, replicated, tensor
 from mcore_rl.bridges.source import read_rows
 from mcore_rl.bridges.tensor_files import TensorReader
@@ -30,7 +31,7 @@ class Lora:
     adapted: dict[str, Rule]
     """Each adapted tensor's plain name, and the rule of the parameter that holds it."""
     folder: Path | None = field(default=None, compare=False)
-    """A PEFT adapter to start from."""
+    """A PEFT adapter, or the checkpoint of a LoRA run, to start from."""
 
     @classmethod
     def new(cls, rules: Sequence[Rule], rank: int, alpha: float | None, targets: Sequence[str] | None) -> "Lora":
@@ -45,16 +46,18 @@ class Lora:
 
     @classmethod
     def open(cls, rules: Sequence[Rule], folder: Path) -> "Lora":
-        config = read_json(folder / CONFIG)
+        config = _config_of_checkpoint(folder) if (folder / MANIFEST).exists() else read_json(folder / CONFIG)
         rank, alpha, start = config.get("r"), config.get("lora_alpha"), config.get("init_lora_weights")
         if config.get("peft_type") != "LORA" or type(rank) is not int or type(alpha) not in (int, float):
             raise BridgeError(f"{folder / CONFIG} does not describe a LoRA adapter with an r and a lora_alpha.")
         special = [name for name in UNSUPPORTED if config.get(name)]
         if special := special + ["init_lora_weights"] * str(start).lower().startswith(CHANGE_THE_BASE):
             raise BridgeError(f"{folder / CONFIG} sets {special[0]}, which is not supported. Merge it with PEFT.")
-        if not (folder / WEIGHTS).is_file():
+        if not _files(folder):
             raise BridgeError(f"{folder} has no {WEIGHTS}. Save the adapter with safetensors.")
-        stored = {_plain(name): spec.shape for name, spec in TensorReader([folder / WEIGHTS]).specs.items()}
+        stored = {_plain(name): spec.shape for name, spec in TensorReader(_files(folder)).specs.items()}
+        if (folder / MANIFEST).exists():  # it may also hold a trained MTP head or a critic
+            stored = {name: shape for name, shape in stored.items() if ".lora_" in name}
         adapted = {name: rule for name, rule in _projections(rules).items() if factors_of(name)[0] in stored}
         lora = cls(rank, float(str(alpha)) * (math.sqrt(rank) if config.get("use_rslora") else 1), adapted, folder)
         if wrong := sorted(name for name, _ in stored.items() ^ lora.shapes.items()) or ["any tensor"] * (not stored):
@@ -112,7 +115,7 @@ class Lora:
 
     @cached_property
     def _stored(self) -> tuple[TensorReader, dict[str, str]]:
-        reader = TensorReader([Path(self.folder or "") / WEIGHTS])
+        reader = TensorReader(_files(Path(self.folder or "")))
         return reader, {_plain(name): name for name in reader.specs}
 
 
@@ -124,6 +127,17 @@ def kind_of(name: str) -> str:
 def factors_of(name: str) -> tuple[str, str]:
     module = name.removesuffix(".weight")
     return f"{module}.lora_A.weight", f"{module}.lora_B.weight"
+
+
+def _files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("master/*.safetensors" if (folder / MANIFEST).exists() else WEIGHTS))
+
+
+def _config_of_checkpoint(folder: Path) -> dict[str, object]:
+    manifest = read_json(folder / MANIFEST)
+    if not (found := re.match(r"rank (\d+), alpha ([^,]+),", manifest.get("lora", {}).get("adapters", ""))):
+        raise BridgeError(f"{folder} holds a whole model, not adapters. Give it as model.path.")
+    return {"peft_type": "LORA", "r": int(found[1]), "lora_alpha": manifest.get("alpha", float(found[2]))}
 
 
 def _projections(rules: Sequence[Rule]) -> dict[str, Rule]:

@@ -15,6 +15,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from mcore_rl.bridges.errors import BridgeError
+from mcore_rl.errors import UserError
 
 KEY, SIDECAR, MANIFEST, RUN_MARKER = "mcore_rl", ".mcore-rl.json", "checkpoint.json", "run.json"
 WEIGHTS = re.compile(r"(adapter_)?model[^/]*\.safetensors(\.index\.json)?")
@@ -22,6 +23,10 @@ LARGE = 64 << 20
 """Files above this size are shards, which nobody edits. Reading them again before each deletion would take minutes."""
 
 type Record = dict[str, dict[str, int]]
+
+
+class NotOurs(BridgeError, UserError):
+    """A file is in the way."""
 
 
 def describe_file(path: Path) -> dict[str, int]:
@@ -90,8 +95,8 @@ def check_file(path: Path, is_ours: Callable[[bytes], object], remedy: str) -> N
                 raise refusal(path, remedy)
 
 
-def refusal(path: Path, remedy: str = "Move it away, or write to another folder.") -> BridgeError:
-    return BridgeError(f"{path} would be replaced, but mcore-rl did not write it, or it has changed since. {remedy}")
+def refusal(path: Path, remedy: str = "Move it away, or write to another folder.") -> NotOurs:
+    return NotOurs(f"That would overwrite {path}, which mcore-rl did not write, or which has changed since. {remedy}")
 
 
 def _predates_records(folder: Path) -> bool:

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from mcore_rl.bridges.errors import BridgeError
+
 MEMORY_REMEDY = (
     "Lower train.tokens_per_microbatch or data.max_length, set train.recompute=full or train.optimizer_on_host=true, "
     "or raise parallel.tp, pp, cp or ep; in RL, also lower rollout.gpu_memory. `mcore-rl plan` lists what fits."
@@ -21,7 +23,16 @@ class Stopped(RunError):
     """A run saved a checkpoint and stopped because it was sent SIGTERM. Exit status 143."""
 
 
+class Interrupted(RunError):
+    """Work was given up because a stop was requested. The weights and the optimizer are as they were before it."""
+
+    on_every_rank = True
+
+
+EXPECTED = (UserError, BridgeError, RunError)
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that names the known word nearest to `word`."""
     nearest = get_close_matches(word, list(known), n=1, cutoff=0)
-    return f"Did you mean {nearest[0]}?" if nearest else ""
+    return f"Did you mean {nearest[0] if nearest[0].isprintable() else ascii(nearest[0])}?" if nearest else ""

@@ -2,88 +2,50 @@
 
 import os
 import time
-from contextlib import nullcontext
-from typing import TYPE_CHECKING
+from contextlib import ExitStack
 
 from mcore_rl.data.dataset import ChatDataset, load_chats
-from mcore_rl.errors import Stopped
-from mcore_rl.job import Job, prepare
-from mcore_rl.launch import gpu_count, run_ranks
-from mcore_rl.logs import log
-from mcore_rl.performance import flops_done, peak_flops
-from mcore_rl.planning.preflight import check_memory
+from mcore_rl.distributed import world
+from mcore_rl.distributed.devices import gpu_count
+from mcore_rl.distributed.interrupt import Interrupt
+from mcore_rl.distributed.launch import on_every_rank
 from mcore_rl.recipe import Recipe
-from mcore_rl.recipe.layout import world_size
-from mcore_rl.trainer import world
-
-if TYPE_CHECKING:
-    from mcore_rl.trainer import Trainer
+from mcore_rl.run.chats import step_metrics, validation_loss
+from mcore_rl.run.preflight import check_memory
+from mcore_rl.run.run import Run, inputs_of
+from mcore_rl.run.stopping import stopping
+from mcore_rl.utils.logs import log
 
 
 def run_sft(recipe: Recipe) -> None:
-    """Train as one of torchrun's ranks, or start the ranks that the layout needs."""
-    launched = int(os.environ.get("WORLD_SIZE", 0))
-    job = prepare(recipe, "sft", load_chats, launched or gpu_count() or None)
-    if launched:
-        world.layout_for_ranks(job.recipe.parallel, job.source.model, launched)
-    check_memory(job, launched or gpu_count())
-    main = int(os.environ.get("RANK", 0)) == 0
-    with job.folder.locked() if main else nullcontext():
-        job.resume()
-        for data in filter(None, (job.train, job.val)):
-            log.info(data.summary())
-        if main:
-            job.folder.begin(job.recipe, job.step)
-        if not launched and (ranks := world_size(job.recipe.parallel)) > 1:
-            return run_ranks(ranks, train, job)
-        try:
-            train(job)
-        except Stopped:
-            world.leave()
-            raise
-        world.leave()
+    """Trains as one of torchrun's ranks, or starts the ranks that the layout needs."""
+    with stopping(), ExitStack() as stack:
+        launched = int(os.environ.get("WORLD_SIZE", 0))
+        inputs = inputs_of(recipe, load_chats, launched or gpu_count() or None)
+        if launched:
+            world.layout_for_ranks(inputs.recipe.parallel, inputs.source.model, launched)
+        check_memory(inputs, launched or gpu_count())
+        if run := Run.open(inputs, "sft", stack, main=int(os.environ.get("RANK", 0)) == 0):
+            on_every_rank(inputs.recipe.parallel, train, run)
 
 
-def train(job: Job[ChatDataset]) -> None:
-    from mcore_rl.trainer import Trainer
+def train(run: Run[ChatDataset]) -> None:
+    with stopping() as stop:
+        from mcore_rl.trainer import Trainer
 
-    trainer = Trainer(job.recipe, job.source, checkpoint=job.checkpoint)
-    job.main = trainer.rank == 0
-    log.info(trainer.kernels)
-    ranks, peak = world_size(trainer.parallel), peak_flops(trainer.device, trainer.dtype)
+        recipe, chats = run.inputs.recipe, run.inputs.train
+        trainer = Trainer(recipe, run.inputs.source, run.checkpoint)
+        trainer.interrupt = Interrupt(world.shared_store("sft"))
+        stop.tell(trainer.interrupt.request)
+        log.info(trainer.kernels)
 
-    for rows in job.steps():
-        began = time.perf_counter()
-        samples = [sample for row in rows for sample in job.train[row]]
-        outcome = trainer.forward_backward(samples)
-        grad_norm = trainer.step(job.lr)
-        job.count_update(grad_norm)
+        def validate(step: int) -> dict[str, float]:
+            return validation_loss(trainer, run.inputs.val or chats, recipe.train.batch_size)
 
-        seconds, lengths = time.perf_counter() - began, [len(sample) for sample in samples]
-        metrics = {
-            "train/loss": outcome.loss,
-            "train/grad_norm": grad_norm,
-            "train/tokens": sum(sample.num_targets for sample in samples),
-            "train/lr": job.lr,
-            "perf/throughput": sum(lengths) / seconds / ranks,
-            "perf/mfu": flops_done(trainer.model, lengths, outcome.prefix_saved, job.recipe) / seconds / ranks / peak,
-            "perf/prefix_saved": outcome.prefix_saved,
-        }
-        if job.recipe.train.router_aux_loss:
-            metrics["train/router_loss"] = outcome.router_loss
-        if job.recipe.train.mtp_loss:
-            metrics["train/mtp_loss"] = outcome.mtp_loss / job.recipe.train.mtp_loss
-        if job.val and job.due(job.recipe.train.val_every):
-            metrics["val/loss"] = validation_loss(trainer, job.val, job.recipe.train.batch_size)
-            log.info(f"Step {job.step}: validation loss {metrics['val/loss']:.4f}")
-        job.end_step(trainer, metrics, shown=["train/loss"], stop=any(world.from_all_ranks(job.terminated)))
-    job.finish(trainer)
-
-
-def validation_loss(trainer: "Trainer", data: ChatDataset, batch_size: int) -> float:
-    total, targets = 0.0, 0
-    for start in range(0, len(data), batch_size):
-        rows = range(start, min(start + batch_size, len(data)))
-        for logprobs in trainer.logprobs([sample for row in rows for sample in data[row]]):
-            total, targets = total - float(logprobs.sum(dtype=float)), targets + len(logprobs)
-    return total / targets
+        with run.training(trainer, stop, validate, "train/loss", main=trainer.rank == 0) as steps:
+            for rows in steps:
+                began = time.perf_counter()
+                samples = [sample for row in rows for sample in chats[row]]
+                outcome = trainer.forward_backward(samples)
+                update = steps.apply_gradient()
+                steps.finished(step_metrics(trainer, samples, outcome, update, time.perf_counter() - began))

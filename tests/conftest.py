@@ -10,3 +10,13 @@ def toys(tmp_path_factory):
     from tests.helpers import CONFIGS
 
     return cache(lambda name: write_toy(tmp_path_factory.mktemp(name), CONFIGS[name], noisy=True))
+
+
+def pytest_runtest_setup(item):
+    if marker := item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
+        if marker.kwargs.get("hopper") and torch.cuda.get_device_capability() != (9, 0):
+            pytest.skip("needs a Hopper GPU")

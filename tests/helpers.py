@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from mcore_rl.bridges.families import read_architecture
 from mcore_rl.bridges.locate import config_folder
-from mcore_rl.launch import run_ranks
+from mcore_rl.distributed.launch import run_ranks
 from mcore_rl.recipe import ParallelConfig, load_recipe
 from mcore_rl.recipe.layout import resolve_layout, world_size
 from mcore_rl.toy.model import toy_config
@@ -92,3 +92,9 @@ def assert_identical(actual, expected):
 
 def is_carried(name):
     return bool(re.match(r"mtp\.|model\.visual\.", name))
+
+
+def contents(folder):
+    """Every file below `folder`, but for a lock."""
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,8 +16,9 @@ from benchmarks.workload import config_of
 from mcore_rl.bridges.families import read_architecture
 from mcore_rl.cli import _parser, main
 from mcore_rl.cli.doctor import traps
-from mcore_rl.errors import RunError
+from mcore_rl.errors import RunError, UserError
 from mcore_rl.planning.memory import GIB, estimate
+from mcore_rl.planning.plan import Planner
 from mcore_rl.recipe import load_recipe
 from mcore_rl.recipe.checks import walk
 from mcore_rl.recipe.layout import resolve_layout
@@ -163,3 +165,12 @@ def test_the_verl_page_names_only_keys_that_exist():
     )
     named = set(re.findall(r"`(\w+\.\w+)`", ours))
     assert named and named <= {name for name, _, _ in walk(load_recipe())}
+
+
+@pytest.mark.parametrize(("tp", "refused"), [(2, False), (4, True)])
+def test_fp8_is_refused_where_a_ranks_weight_is_no_multiple_of_16(tp, refused):
+    model = read_architecture(json.loads(shared("models/Qwen3.5-27B/config.json").read_text()))
+    recipe = load_recipe(None, [f"parallel.tp={tp}"])
+    recipe.model.fp8 = True  # the recipe's own check would ask for Transformer Engine
+    with pytest.raises(UserError, match=r"4120 x 5120.*parallel\.tp to 1 or 2") if refused else nullcontext():
+        Planner(model, 8, 80 * GIB, False, 8192).plan(recipe)

@@ -75,14 +75,14 @@ def test_a_dumped_recipe_loads_again(load):
         ("data:\n  overlong: DROP", "one of error, drop"),
         ("data:\n  overlong:", "data.overlong has no value"),
         ("rollout:\n  top_p: 0.9", "validation.top_p"),
-        ("data:\n\tshuffle: false", "Line 2 is indented with a tab"),
-        ("data:\n\tshuffle: false".encode("utf-16"), "Line 2 is indented with a tab"),
-        ("output:\xa0a\ndata:\n  shuffle: false", "Line 1 has a no-break space"),
-        ("data:\n\xa0\xa0shuffle: false", "no-break space"),
-        ("model:\n  path:\xa0qwen", "no-break space"),
-        ("model:\n  path:qwen", "'path:qwen'. Write key: value"),
-        ("train: {lr=1}", "train.lr=1. Write key: value"),
-        (f"```yaml\n{TEXT}```", "Line 1 is a Markdown code fence"),
+        ("data:\n\tshuffle: false", r"line 2.*'\\tshuffle"),
+        ("data:\n\tshuffle: false".encode("utf-16"), r"line 2.*'\\tshuffle"),
+        ("output:\xa0a\ndata:\n  shuffle: false", r"output:\\xa0a"),
+        ("data:\n\xa0\xa0shuffle: false", r"\\xa0\\xa0shuffle"),
+        ("model:\n  path:\xa0qwen", r"'path:\\xa0qwen'"),
+        ("model:\n  path:qwen", "'path:qwen'.*`path: VALUE`"),
+        ("train: {lr=1}", "'train.lr=1'. Write key: value"),
+        (f"```yaml\n{TEXT}```", "line 1.*```yaml"),
         (TEXT.encode("cp1252"), "UTF-8"),
     ],
 )
@@ -112,3 +112,21 @@ def test_the_page_gives_every_key_with_a_default_that_can_be_pasted():
         names |= {f"{section}.{key}" for key in keys} if isinstance(keys, dict) else {section}
     assert {name for name, _ in rows} == names
     assert load_recipe(None, [f"{name}={default}" for name, default in rows]) == Recipe()
+
+
+@pytest.mark.timeout(20)
+@pytest.mark.parametrize("reference", ["${{rollout.engine_args.k{0}}}", "${{oc.select:rollout.engine_args.k{0}}}"])
+def test_references_that_multiply_are_refused(load, reference):
+    keys = "".join(f"    k{level + 1}: '{reference.format(level) * 6}'\n" for level in range(14))
+    with pytest.raises(UserError, match="limit of 1,000 uses"):
+        load(f"rollout:\n  engine_args:\n    k0: ten letters\n{keys}")
+
+
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [("# x\n" * 2**19, "limit for a recipe"), ("output: " + "${a" * 3000 + "}" * 3000, "nests too")],
+    ids=["large", "deep"],
+)
+def test_a_recipe_past_a_limit_is_refused(load, saved, message):
+    with pytest.raises(UserError, match=message):
+        load(saved)

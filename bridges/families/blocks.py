@@ -4,71 +4,31 @@ HybridModel counts a mixer and its MLP as two layers, so Hugging Face's layer i 
 In each function `at` is a Megatron module and `hf` a Hugging Face layer.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 
-from mcore_rl.bridges.architecture import Architecture, Gdn
-from mcore_rl.bridges.rules import Rows, Rule, by_columns, by_rows, plain_shapes, replicated, tensor
+from mcore_rl.bridges.architecture import Architecture
+from mcore_rl.bridges.mixers import MIXERS
+from mcore_rl.bridges.mixers.gdn import Projections as GdnProjections
+from mcore_rl.bridges.rules import Rule, by_columns, by_rows, plain_shapes, replicated, tensor
+from mcore_rl.utils.renamed import moved_from
 
 EMBEDDING = "model.embed_tokens.weight"
 VALUE_HEAD = "value_head."
 DRAFTER = "drafter."
-"""Our module for the multi-token head. Megatron would take one named `mtp` for its own."""
-GdnProjections = Callable[[str, Gdn, int], list[list[Rows]]]
-"""The query, key, value, z, beta and alpha rows of a GDN module with a given name, sizes and hidden size."""
+"""The name of our MTP head's module. Megatron would take one named `mtp` for its own."""
 
 
 def decoder(model: Architecture, gdn_projections: GdnProjections | None = None) -> list[Rule]:
     hidden = model.hidden_size
     rules = [by_rows("embedding.word_embeddings.weight", tensor(EMBEDDING, model.vocab_size, hidden))]
-    for layer, mixer in enumerate(model.mixers):
-        at, hf = f"decoder.layers.{2 * layer}.self_attention", f"model.layers.{layer}"
-        rules += gdn(at, hf, model, gdn_projections) if gdn_projections and mixer == "gdn" else attention(at, hf, model)
-        rules += feed_forward(f"decoder.layers.{2 * layer + 1}", hf, model)
+    for number, layer in enumerate(model.layers):
+        at, hf = f"decoder.layers.{2 * number}.self_attention", f"model.layers.{number}"
+        rules += MIXERS[layer.mixer].rules(at, hf, model, gdn_projections)
+        rules += feed_forward(f"decoder.layers.{2 * number + 1}", hf, model)
     rules.append(replicated("decoder.final_norm.weight", tensor("model.norm.weight", hidden)))
     if not model.tied_head:
         rules.append(by_rows("output_layer.weight", tensor("lm_head.weight", model.vocab_size, hidden)))
     return rules
-
-
-def attention(at: str, hf: str, model: Architecture) -> list[Rule]:
-    """Hugging Face keeps each head's gate beside its query. Megatron has, per KV head: queries, gates, key, value."""
-    hidden, sizes, dim = model.hidden_size, model.attention, model.attention.head_dim
-    stride = 1 + sizes.gated
-    queries = tensor(f"{hf}.self_attn.q_proj.weight", stride * sizes.heads * dim, hidden)
-    keys, values = (tensor(f"{hf}.self_attn.{x}_proj.weight", sizes.kv_heads * dim, hidden).split(dim) for x in "kv")
-    fused = []
-    for group, key, value in zip(queries.split(queries.size // sizes.kv_heads), keys, values, strict=True):
-        heads = group.split(dim)
-        fused += [*heads[::2], *heads[1::2], key, value] if sizes.gated else [group, key, value]
-    rules = [
-        replicated(f"{at}.linear_qkv.layer_norm_weight", tensor(f"{hf}.input_layernorm.weight", hidden)),
-        Rule(f"{at}.linear_qkv.weight", [fused], "rows"),
-        by_columns(f"{at}.linear_proj.weight", tensor(f"{hf}.self_attn.o_proj.weight", hidden, sizes.heads * dim)),
-    ]
-    if sizes.qk_norm:
-        rules += [
-            replicated(f"{at}.{x}_layernorm.weight", tensor(f"{hf}.self_attn.{x}_norm.weight", dim)) for x in "qk"
-        ]
-    return rules
-
-
-def gdn(at: str, hf: str, model: Architecture, projections: GdnProjections) -> list[Rule]:
-    assert model.gdn is not None
-    hidden, sizes, module = model.hidden_size, model.gdn, f"{hf}.linear_attn"
-    keys, values = sizes.key_channels, sizes.value_channels
-    conv = tensor(f"{module}.conv1d.weight", 2 * keys + values, 1, sizes.conv_width).split(keys, keys, values)
-    names = ("query", "key", "value", "z", "beta", "alpha")
-    norm = replicated(f"{at}.out_norm.weight", tensor(f"{module}.norm.weight", sizes.value_dim))
-    return [
-        replicated(f"{at}.in_proj.layer_norm_weight", tensor(f"{hf}.input_layernorm.weight", hidden)),
-        Rule(f"{at}.in_proj.weight", projections(module, sizes, hidden), "rows", section_names=names),
-        replace(by_rows(f"{at}.conv1d.weight", *conv), section_names=names[:3]),
-        replace(by_rows(f"{at}.A_log", tensor(f"{module}.A_log", sizes.value_heads)), precise=True),
-        by_rows(f"{at}.dt_bias", tensor(f"{module}.dt_bias", sizes.value_heads)),
-        replace(norm, precise=True, zero_centred_in_megatron=True),
-        by_columns(f"{at}.out_proj.weight", tensor(f"{module}.out_proj.weight", hidden, values)),
-    ]
 
 
 def feed_forward(at: str, hf: str, model: Architecture) -> list[Rule]:
@@ -106,7 +66,8 @@ def mtp(model: Architecture) -> list[Rule]:
     rules = [replicated(f"{DRAFTER}fc.weight", tensor("mtp.fc.weight", hidden, 2 * hidden))]
     rules += [replicated(DRAFTER + name, tensor(f"mtp.{name}", hidden)) for name in norms]
     for layer in range(model.mtp_layers):
-        rules += attention(f"{DRAFTER}stack.layers.{2 * layer}.self_attention", f"mtp.layers.{layer}", model)
+        at = f"{DRAFTER}stack.layers.{2 * layer}.self_attention"
+        rules += MIXERS["attention"].rules(at, f"mtp.layers.{layer}", model, None)
         rules += feed_forward(f"{DRAFTER}stack.layers.{2 * layer + 1}", f"mtp.layers.{layer}", model)
     return [*rules, replicated(f"{DRAFTER}stack.final_norm.weight", tensor("mtp.norm.weight", hidden))]
 
@@ -119,3 +80,6 @@ def value_head(model: Architecture) -> list[Rule]:
     """The critic's, which no Hugging Face model has."""
     weight, bias = tensor(f"{VALUE_HEAD}weight", 1, model.hidden_size), tensor(f"{VALUE_HEAD}bias", 1)
     return [replicated(rows.name, rows) for rows in (weight, bias)]
+
+
+__getattr__ = moved_from(__name__)

@@ -1,7 +1,8 @@
 """What the trainer asks of a loss, and the one for SFT."""
 
-from collections.abc import Mapping
-from typing import Protocol
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 
@@ -25,3 +26,24 @@ class CrossEntropy:
 
     def __call__(self, logprobs: torch.Tensor, entropy: torch.Tensor, data: TargetData) -> LossTerms:
         return -logprobs, {}
+
+
+@dataclass
+class FunctionLoss:
+    """A plain function as a loss. It gets whole samples unless it has `token_wise`, and may return the losses alone."""
+
+    function: Callable[..., Any]
+
+    @property
+    def token_wise(self) -> bool:
+        return getattr(self.function, "token_wise", False)
+
+    def __call__(self, logprobs: torch.Tensor, entropy: torch.Tensor, data: TargetData) -> LossTerms:
+        result = self.function(logprobs, entropy, data)
+        losses, others = result if isinstance(result, tuple) else (result, {})
+        if losses.shape != logprobs.shape:
+            raise ValueError(
+                f"A loss returns one value for each target, here {len(logprobs)}, but this one's shape is "
+                f"{list(losses.shape)}. Leave the mean or the sum to the trainer."
+            )
+        return losses, others

@@ -9,7 +9,7 @@ import torch
 from mcore_rl.algorithms.loss import LossTerms, TargetData
 from mcore_rl.algorithms.surrogates import SURROGATES, Surrogate, Tokens, kl
 from mcore_rl.recipe.schema import AlgorithmConfig
-from mcore_rl.user_code import absolute, resolve
+from mcore_rl.utils.user_code import absolute, resolve
 
 
 def with_defaults(config: AlgorithmConfig, stale: bool = False) -> AlgorithmConfig:

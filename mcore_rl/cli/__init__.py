@@ -1,18 +1,33 @@
 """The command line. Each command is a module with a `run` function, imported only when it is called."""
 
 import argparse
+import errno
 import os
 import signal
 import sys
+import threading
 from collections.abc import Sequence
 from importlib import import_module
 
 from mcore_rl import __version__
 from mcore_rl.bridges.errors import BridgeError
 from mcore_rl.errors import RunError, Stopped, UserError
+from mcore_rl.utils.text import printable
+
+DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO, errno.EACCES)
+EXIT_SECONDS = 5
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    status = _main(argv)
+    if argv is None:  # Python would wait for ever for a thread that users' code has left hanging
+        deadline = threading.Timer(EXIT_SECONDS, os._exit, [status])
+        deadline.daemon = True
+        deadline.start()
+    return status
+
+
+def _main(argv: Sequence[str] | None) -> int:
     parser = _parser()
     arguments, rest = parser.parse_known_args(argv)
     options = vars(arguments)
@@ -28,25 +43,33 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(str(error), 128 + signal.SIGTERM)
     except RunError as error:
         return _fail(f"Error: {error}", 1)
-    except KeyboardInterrupt:
-        return _fail("Interrupted.", 128 + signal.SIGINT)
+    except KeyboardInterrupt as interrupt:
+        return _fail(str(interrupt) or "Interrupted.", 128 + signal.SIGINT)
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    except OSError as error:
+        if error.errno not in DISK_ERRORS:
+            raise
+        return _fail(f"Error: {error}", 1)
 
 
 def _run(command: str, options: dict) -> int | None:
-    from mcore_rl.logs import start_logging
     from mcore_rl.recipe import load_recipe
+    from mcore_rl.run.stopping import stopping
+    from mcore_rl.utils.logs import start_logging
 
-    start_logging(main=os.environ.get("RANK", "0") == "0")
-    if "recipe" in options:
-        options["recipe"] = load_recipe(options["recipe"], options.pop("overrides"))
-    return import_module(f"mcore_rl.cli.{command}").run(**options)
+    with stopping():
+        start_logging(main=os.environ.get("RANK", "0") == "0")
+        if "recipe" in options:
+            options["recipe"] = load_recipe(options["recipe"], options.pop("overrides"))
+        status = import_module(f"mcore_rl.cli.{command}").run(**options)
+        sys.stdout.flush()  # a closed pipe shows here
+        return status
 
 
 def _fail(message: str, status: int) -> int:
-    print(message, file=sys.stderr)
+    print(printable(message, keep="\n"), file=sys.stderr)
     return status
 
 
@@ -84,6 +107,8 @@ def _parser() -> argparse.ArgumentParser:
         loop.add_argument(
             "--rehearse", action="store_true", help="try the recipe on CPU, with a toy in the model's place"
         )
+    command("eval", "Score a model, checkpoint or adapter on data.val. Trains nothing.", recipe=recipe)
+    command("sample", "Write scored episodes for each row of data.train, in a form that sft reads.", recipe=recipe)
     plan = command("plan", "Estimate a recipe's memory, and propose layouts. Needs only config.json.", recipe=recipe)
     plan.add_argument("--gpus", type=_positive, required=True, metavar="N", help="on all nodes together")
     plan.add_argument("--gpu-memory", type=_size, default=80.0, metavar="GIB", help="of each (default: 80)")

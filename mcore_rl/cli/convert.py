@@ -5,8 +5,8 @@ import torch
 
 from mcore_rl.bridges.formats import convert, open_model
 from mcore_rl.errors import RunError
-from mcore_rl.logs import log
 from mcore_rl.recipe import load_recipe
+from mcore_rl.utils.logs import log
 
 
 def run(src: str, dst: str, overrides: list[str]) -> None:

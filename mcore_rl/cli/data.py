@@ -3,9 +3,9 @@
 import io
 import json
 import os
+import re
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 from itertools import groupby, islice
 from pathlib import Path
@@ -13,20 +13,19 @@ from pathlib import Path
 import numpy as np
 
 from mcore_rl.bridges.locate import config_folder
-from mcore_rl.data.chat import Columns, is_prompt_only
+from mcore_rl.bridges.ownership import check_file
 from mcore_rl.data.dataset import ChatDataset, Dataset, PromptDataset, load_chats, load_prompts
+from mcore_rl.data.kind import holds_prompts
 from mcore_rl.data.order import RowOrder
 from mcore_rl.data.packer import pack
-from mcore_rl.data.parsing import parse_row
-from mcore_rl.data.problems import BadRow, printable, quote
+from mcore_rl.data.problems import printable, quote
 from mcore_rl.data.renderer import Renderer
 from mcore_rl.data.sample import Sample
-from mcore_rl.data.sources import Source, find_sources
+from mcore_rl.data.sources import find_sources
 from mcore_rl.errors import UserError
 from mcore_rl.recipe import Recipe, require
 from mcore_rl.rollout.tools.toolbox import tool_schemas
 
-ROWS_TO_TELL_RL = 100
 STEPS_TO_PACK = 200
 BAR_WIDTH = 40
 
@@ -35,12 +34,12 @@ def run(recipe: Recipe, show: int, dump: str | None, prompts: bool | None = None
     """`prompts` says whether to read the rows as RL does. By default the recipe and the rows decide."""
     require(recipe, "model.path", "data.train")
     data = recipe.data
-    sources = find_sources(data.train)  # before the tokenizer, which takes seconds to load
+    find_sources(data.train)  # before the tokenizer, which takes seconds to load
     if dump is not None:
-        _check_dump(dump, sources + (find_sources(data.val) if data.val else []))
+        check_file(Path(dump), re.compile(rb'\{"row": \d+, "tokens": \[').match, "Give --dump another file.")
     renderer = Renderer.load(_tokenizer_folder(recipe.model.path), data, recipe.model.trust_remote_code)
     if prompts is None:
-        prompts = _is_for_rl(recipe, sources[0])
+        prompts = holds_prompts(recipe, data.train)
     load = partial(load_prompts, tools=tool_schemas(recipe.rollout)) if prompts else load_chats
     train = load(data.train, renderer, data)
     val = load(data.val, renderer, data) if data.val else None
@@ -61,16 +60,6 @@ def _tokenizer_folder(path: str) -> Path:
     """Unlike training, this command does without a config.json."""
     folder = Path(path).expanduser()
     return folder if (folder / "tokenizer_config.json").is_file() else config_folder(path)
-
-
-def _is_for_rl(recipe: Recipe, source: Source) -> bool:
-    if recipe.asks_for_rl:
-        return True
-    verdicts = []
-    for raw in islice(source.rows(), ROWS_TO_TELL_RL):
-        with suppress(BadRow):  # loading reports it
-            verdicts.append(is_prompt_only(Columns(parse_row(raw.text), recipe.data.columns)))
-    return bool(verdicts) and all(verdicts)
 
 
 def _histogram(dataset: Dataset) -> Iterator[str]:
@@ -120,11 +109,6 @@ def _show(dataset: Dataset, renderer: Renderer, count: int) -> None:
         if isinstance(dataset, PromptDataset):
             prompt = dataset[index]
             print(f"--- data source {quote(prompt.data_source)}, ground truth {quote(prompt.ground_truth)}")
-
-
-def _check_dump(path: str, sources: list[Source]) -> None:
-    if any(os.path.realpath(path) == os.path.realpath(source.name) for source in sources):
-        raise UserError(f"--dump {printable(path)} would overwrite the data. Name another file.")
 
 
 def _dump(dataset: Dataset, path: str) -> None:

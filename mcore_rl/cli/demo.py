@@ -10,7 +10,7 @@ from pathlib import Path
 import yaml
 
 from mcore_rl.errors import RunError, UserError
-from mcore_rl.run_folder import RunFolder
+from mcore_rl.run.folder import RunFolder
 from mcore_rl.toy.model import toy_config, write_toy
 from mcore_rl.toy.task import LEARNER, recipes, write_task
 

@@ -21,6 +21,8 @@ PATCHES = {
     "flash_qla_lengths": "where FlashQLA runs",
     "flash_attention_4": "on Hopper, for heads of 256",
     "transformers_kernels": "in `verify`",
+    "alarms_in_threads": "around users' functions",
+    "whole_turn_parsing": "where turns have tool calls",
 }
 
 
@@ -28,6 +30,7 @@ def run() -> int:
     import torch
 
     from mcore_rl.bridges.families import read_architecture
+    from mcore_rl.distributed.devices import gpu_count
     from mcore_rl.errors import UserError
     from mcore_rl.kernels.choice import describe_kernels
     from mcore_rl.patches import packed_batches
@@ -39,7 +42,11 @@ def run() -> int:
     print(
         f"Python {platform.python_version()}", *(f"{name} {found or '-'}" for name, found in versions.items()), sep="\n"
     )
-    gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    try:
+        gpus = [torch.cuda.get_device_properties(index) for index in range(gpu_count())]
+    except UserError as error:
+        print(f"\nTrap: {error}")
+        return 1
     print("\n" + ("\n".join(f"GPU: {gpu.name}, {gpu.total_memory / 2**30:.0f} GiB" for gpu in gpus) or "No GPU."))
 
     device, problems = torch.device("cuda" if gpus else "cpu"), list(traps(versions, os.environ))
@@ -98,6 +105,8 @@ def _active_patches(device: Any) -> dict[str, bool]:
         "flash_qla_lengths": not on_cpu and flash_qla_applies(128, 128),
         "flash_attention_4": not on_cpu and torch.cuda.get_device_capability() == (9, 0),
         "transformers_kernels": False,
+        "alarms_in_threads": False,
+        "whole_turn_parsing": False,
     }
 
 

@@ -1,4 +1,5 @@
 import sys
+from dataclasses import replace
 
 from mcore_rl.bridges.families import read_architecture
 from mcore_rl.bridges.locate import config_folder, read_json
@@ -10,6 +11,8 @@ from mcore_rl.recipe import Recipe, require
 def run(recipe: Recipe, gpus: int, gpu_memory: float) -> int:
     require(recipe, "model.path")
     model = read_architecture(read_json(config_folder(recipe.model.path) / "config.json"))
+    if model.model_type == "qwen3_next":  # its config does not mention the head that it is published with
+        model = replace(model, mtp_layers=model.mtp_layers or 1)
     rl = recipe.asks_for_rl
     planner = Planner(model, gpus, gpu_memory * GIB, rl, recipe.data.max_length + rl * recipe.rollout.max_new_tokens)
     try:

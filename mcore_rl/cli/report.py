@@ -1,7 +1,8 @@
 from pathlib import Path
 
+from mcore_rl.bridges.ownership import check_file
 from mcore_rl.errors import UserError
-from mcore_rl.report import page
+from mcore_rl.run.report import is_page, page
 
 
 def run(runs: list[str], output: str | None) -> None:
@@ -9,6 +10,7 @@ def run(runs: list[str], output: str | None) -> None:
         page([Path(run).expanduser() for run in runs]),
         Path(output or Path(runs[0]) / "report.html").expanduser(),
     )
+    check_file(path, is_page, "Give another file as --output.")
     try:
         path.write_text(text, encoding="utf-8")
     except OSError as error:

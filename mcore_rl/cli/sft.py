@@ -3,7 +3,7 @@ from mcore_rl.recipe import Recipe
 
 def run(recipe: Recipe, rehearse: bool = False) -> None:
     if rehearse:
-        from mcore_rl.planning import rehearsal
+        from mcore_rl.verify import rehearsal
 
         rehearsal.rehearse("sft", recipe)
     else:

@@ -6,12 +6,13 @@ from mcore_rl.bridges.families import read_architecture
 from mcore_rl.bridges.formats import convert, open_model
 from mcore_rl.bridges.locate import config_folder, read_json, write_json
 from mcore_rl.bridges.source import HuggingFaceSource
+from mcore_rl.distributed.devices import gpu_count
+from mcore_rl.distributed.launch import run_ranks
 from mcore_rl.errors import UserError
-from mcore_rl.launch import gpu_count, run_ranks
 from mcore_rl.recipe import load_recipe
 from mcore_rl.recipe.layout import resolve_layout, world_size
 from mcore_rl.toy import model as toy
-from mcore_rl.verify import LOOSEST_TOLERANCE, Finding, verify_on_rank
+from mcore_rl.verify.compare import LOOSEST_TOLERANCE, Finding, verify_on_rank
 
 SHOWN = 8
 

@@ -91,6 +91,8 @@ def read_chat(columns: Columns, data: DataConfig) -> Chat:
     chat = _read_context(columns, data)
     layout, reading = _layout(columns), columns.reading
     _refuse_rejected_answer(columns)
+    if columns.row.get("truncated") is True:  # as `mcore-rl sample` marks it
+        reading.notes.add("truncated")
     if chat.messages[-1]["role"] != "assistant" or layout in QUESTION:
         answer = columns.take(*ANSWER)
         if answer is None and columns.is_preference_pair:

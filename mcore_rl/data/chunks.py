@@ -4,7 +4,6 @@ import hashlib
 import multiprocessing
 import os
 import signal
-import threading
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -18,6 +17,7 @@ from mcore_rl.data.encode import Encoder
 from mcore_rl.data.parsing import RawRow
 from mcore_rl.data.report import Report
 from mcore_rl.errors import RunError
+from mcore_rl.utils.processes import exit_with
 
 CHUNK_ROWS = 512
 CHUNK_CHARS = 2**20
@@ -74,14 +74,8 @@ def _start_worker(encoder: Encoder) -> None:
     _worker_encoder = encoder
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the parent's threads do not survive the fork
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which stops the pool
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-
-
-def _exit_with_parent() -> None:
-    """The worker of a killed parent would otherwise wait for work forever."""
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    exit_with(os.getppid())
 
 
 def _encode_in_worker(batch: list[RawRow]) -> Chunk:
@@ -108,5 +102,5 @@ def _encode(batch: list[RawRow], encoder: Encoder) -> Chunk:
         for sample in row.samples:
             digest.update(b"%d:%b%b" % (len(sample), sample.tokens.astype("<u4").tobytes(), sample.loss_mask.tobytes()))
         digests.append(digest.digest())
-    files, encoder.pictures.opened = encoder.pictures.opened, []
+    files, encoder.image_reader.opened = encoder.image_reader.opened, []
     return Chunk(arrays, b"".join(digests), report, files)

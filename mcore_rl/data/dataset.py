@@ -12,7 +12,7 @@ from mcore_rl.data.encode import Encoder
 from mcore_rl.data.problems import plural, printable
 from mcore_rl.data.prompt import Prompt
 from mcore_rl.data.renderer import Renderer
-from mcore_rl.data.sample import Picture, Sample
+from mcore_rl.data.sample import ImageSpan, Sample
 from mcore_rl.data.sources import find_sources
 from mcore_rl.recipe import DataConfig
 
@@ -42,7 +42,7 @@ class Dataset:
         number = int(arrays["numbers"][index])
         samples = [Sample(arrays["tokens"][span], np.array(arrays["mask"][span]), row=number) for span in spans]
         for sample, images in zip(samples, self._record(index).get("images", ()), strict=False):
-            sample.images = [Picture(*fields) for fields in images]
+            sample.images = [ImageSpan(*fields) for fields in images]
         return samples
 
     @property
@@ -61,6 +61,10 @@ class Dataset:
         row = self.cache.span("row_ends", range(len(self))[index])
         spans = (self.cache.span("sample_ends", sample) for sample in range(row.start, row.stop))
         return [span.stop - span.start for span in spans]
+
+    def summary(self) -> str:
+        """Says what will be trained on, and how that differs from what was given."""
+        return self._rows_used()
 
     def _rows_used(self) -> str:
         rows = self.cache.report.rows
@@ -98,7 +102,7 @@ class PromptDataset(Dataset):
     def __getitem__(self, index: int) -> Prompt:
         index, arrays = range(len(self))[index], self.cache.arrays
         record = self._record(index)
-        record["images"] = [Picture(*fields) for fields in record.get("images", [[]])[0]]
+        record["images"] = [ImageSpan(*fields) for fields in record.get("images", [[]])[0]]
         tokens = arrays["tokens"][self.cache.span("sample_ends", index)].tolist()
         return Prompt(row=int(arrays["numbers"][index]), tokens=tokens, **record)
 

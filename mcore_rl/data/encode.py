@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from mcore_rl.data.chat import Chat, Columns, read_chat, read_prompt
-from mcore_rl.data.images import PAD, PLACEHOLDER, Pictures, check_count, expand, keep, lift_images
+from mcore_rl.data.images import PAD, PLACEHOLDER, ImageReader, check_count, expand, keep, lift_images
 from mcore_rl.data.long_text import overflow, without_middle
 from mcore_rl.data.nulls import without_nulls
 from mcore_rl.data.parsing import RawRow, parse_row
@@ -19,6 +19,7 @@ from mcore_rl.data.report import Report, Tally
 from mcore_rl.data.sample import Sample
 from mcore_rl.data.turns import Rendering, note_losses, render_split, render_whole, target_turns
 from mcore_rl.recipe import DataConfig
+from mcore_rl.utils.renamed import Moved
 
 CUTS = ("left", "right", "middle")
 MANY_TURNS = 16
@@ -43,10 +44,11 @@ class Encoder:
     prompts: bool
     tools: list[dict] | None = None
     """Offered in every prompt, in place of a row's own."""
+    pictures = Moved()
 
     def __post_init__(self) -> None:
         store = cache_root(self.data) / "images"
-        self.pictures = Pictures(self.renderer.folder, self.data.max_pixels, self.data.fetch_images, store)
+        self.image_reader = ImageReader(self.renderer.folder, self.data.max_pixels, self.data.fetch_images, store)
 
     def encode(self, raw: RawRow, report: Report) -> EncodedRow | None:
         """None for a row that cannot be used. Either way, the row is counted in `report`."""
@@ -55,7 +57,7 @@ class Encoder:
             fields, self._images = parse_row(raw.text), []
             if "image" in raw.text.lower():
                 fields, given = lift_images(fields, self.renderer.legacy)
-                self._images = [self.pictures.read(one, raw.folder) for one in given]
+                self._images = [self.image_reader.read(one, raw.folder) for one in given]
             columns = Columns(fields, self.data.columns, Reading(self.renderer.legacy))
             row = self._prompt(columns, raw.origin) if self.prompts else self._chat(columns)
         except BadRow as error:
@@ -131,7 +133,7 @@ class Encoder:
         sample = shown.sample(self.renderer)
         row.cut_tokens += (len(rendering.text) - len(shown.text)) * len(sample) // len(shown.text)  # an estimate
         if self._images:
-            sample = expand(sample, self.renderer.encode(PAD).ids[0], [picture for picture, _ in self._images])
+            sample = expand(sample, self.renderer.encode(PAD).ids[0], [image for image, _ in self._images])
         if len(sample) <= limit:
             return sample
         if self.data.overlong not in CUTS:

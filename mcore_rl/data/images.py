@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import io
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -19,8 +20,9 @@ from PIL import Image, ImageOps
 from mcore_rl.data.chat import ANSWER, REASONING, SYSTEM
 from mcore_rl.data.messages import ROLES
 from mcore_rl.data.problems import BadRow, quote
-from mcore_rl.data.sample import Picture, Sample
+from mcore_rl.data.sample import ImageSpan, Sample
 from mcore_rl.errors import RunError, UserError
+from mcore_rl.utils.renamed import moved_from
 
 PLACEHOLDER = "<|vision_start|><|image_pad|><|vision_end|>"
 """What Qwen3.5's template writes for an image. The middle token is repeated once for each of the image's."""
@@ -39,7 +41,7 @@ def open_image(source: str | bytes) -> Image.Image:
         return image.convert("RGB")
 
 
-def reopen(picture: Picture) -> Image.Image:
+def reopen(picture: ImageSpan) -> Image.Image:
     try:
         return open_image(picture.source)
     except OSError as error:
@@ -90,7 +92,7 @@ def check_count(messages: Sequence[dict[str, Any]], images: Sequence[Any]) -> No
 
 
 @dataclass
-class Pictures:
+class ImageReader:
     """The model's own image processor, under the recipe's limit."""
 
     model: Path
@@ -113,8 +115,8 @@ class Pictures:
         processor.size = type(processor.size)(shortest_edge=min(least, most), longest_edge=most)
         return processor
 
-    def read(self, given: Any, folder: Path) -> tuple[Picture, str]:
-        """A picture without a place yet, and a hash of its file. Relative paths start at `folder`."""
+    def read(self, given: Any, folder: Path) -> tuple[ImageSpan, str]:
+        """Returns the image, without a place yet, and a hash of its file. Relative paths start at `folder`."""
         from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
         size, side = self.processor.size, self.processor.patch_size * self.processor.merge_size
@@ -131,9 +133,9 @@ class Pictures:
             self.store.mkdir(parents=True, exist_ok=True)
             (draft := self.store / uuid4().hex).write_bytes(content)
             source = str(draft.replace(self.store / digest))
-        return Picture(source, 0, height // side, width // side), digest
+        return ImageSpan(source, 0, height // side, width // side), digest
 
-    def patches(self, pictures: Sequence[Picture]) -> tuple[Any, Any]:
+    def patches(self, pictures: Sequence[ImageSpan]) -> tuple[Any, Any]:
         """The tower's inputs: pixels [patches, values], and each image's grid of patches."""
         batch = self.processor(images=[reopen(one) for one in pictures], return_tensors="pt")
         merged = (batch["image_grid_thw"][:, 1:] // self.processor.merge_size).tolist()
@@ -161,15 +163,13 @@ class Pictures:
                     raise ValueError("it has more than 64 MiB")
             return content
         path = unquote(urlsplit(given).path) if given.startswith("file://") else given
-        # macOS writes the accents in a name as characters of their own, and finds a file under either spelling.
-        for spelling in dict.fromkeys([path, normalize("NFC", path), normalize("NFD", path)]):
-            self.opened.append(str((folder / Path(spelling).expanduser()).absolute()))
-            if Path(self.opened[-1]).exists():
-                break
-        return self.opened[-1]
+        path = str((folder / Path(path).expanduser()).absolute())
+        spellings = dict.fromkeys([path, normalize("NFC", path), normalize("NFD", path)])  # macOS decomposes accents
+        self.opened += spellings
+        return next(filter(os.path.exists, spellings), path)
 
 
-def expand(sample: Sample, pad: int, pictures: Sequence[Picture]) -> Sample:
+def expand(sample: Sample, pad: int, pictures: Sequence[ImageSpan]) -> Sample:
     """Give each placeholder all its image's tokens. A sample that ends early in its chat has only the first images."""
     places = np.flatnonzero(sample.tokens == pad)[: len(pictures)]
     repeats = np.ones(len(sample), int)
@@ -192,3 +192,6 @@ def keep(sample: Sample, kept: np.ndarray) -> Sample:
     mask = sample.loss_mask[kept]
     mask[0] = False  # nothing is left to predict it from
     return Sample(sample.tokens[kept], mask, images=[replace(one, start=int(kept[: one.start].sum())) for one in whole])
+
+
+__getattr__ = moved_from(__name__)

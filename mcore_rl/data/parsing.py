@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mcore_rl.data.problems import BadRow, quote
+from mcore_rl.utils.renamed import moved_from
 
 MAX_ROW_CHARS = 2**24
 MAX_DEPTH = 64
@@ -46,7 +47,11 @@ def parse_json(text: str, what: str) -> Any:
     except RecursionError:
         raise BadRow("too deep", TOO_DEEP) from None
     except ValueError as error:
-        cause = f"{syntax_fault(error)}: character {error.pos + 1}" if isinstance(error, JSONDecodeError) else error
+        cause = (
+            f"{describe_syntax_error(error)}: character {error.pos + 1}"
+            if isinstance(error, JSONDecodeError)
+            else error
+        )
         raise BadRow("broken JSON", f"{what} is not valid JSON ({cause}): {quote(text)}. Mend it.") from None
     if text.count("{") + text.count("[") > MAX_DEPTH:
         _check_depth(value)
@@ -55,15 +60,9 @@ def parse_json(text: str, what: str) -> Any:
     return value
 
 
-def syntax_fault(error: JSONDecodeError) -> str:
-    """The decoder says only what it expected. What editing by hand leaves behind is named instead."""
-    if error.doc.startswith(("//", "/*", "#"), error.pos):
-        return "a comment"
-    if error.doc.startswith("```", error.pos):
-        return "a Markdown code fence"
-    if error.doc.startswith(("}", "]"), error.pos) and error.doc[: error.pos].rstrip().endswith(","):
-        return "a comma after the last item"
-    return error.msg
+def describe_syntax_error(error: JSONDecodeError) -> str:
+    """Says what the decoder expected, and shows what it found."""
+    return f"{error.msg}, at {quote(error.doc[error.pos : error.pos + 20])}"
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -88,3 +87,6 @@ def _check_depth(value: Any) -> None:
         if not (level := [child for child in children if isinstance(child, dict | list)]):
             return
     raise BadRow("too deep", TOO_DEEP)
+
+
+__getattr__ = moved_from(__name__)

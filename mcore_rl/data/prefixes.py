@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from mcore_rl.data.sample import Picture, Sample
+from mcore_rl.data.sample import ImageSpan, Sample
 
 WORTHWHILE = 0.05
 """The share of tokens that has to be saved."""
@@ -112,7 +112,7 @@ def _key(sample: Sample) -> np.ndarray:
     return key
 
 
-def _digest(image: Picture) -> int:
+def _digest(image: ImageSpan) -> int:
     """The same on every rank, which Python's own hash is not."""
     source = image.source if isinstance(image.source, bytes) else image.source.encode()
     digest = hashlib.blake2b(source + repr((image.start, image.rows, image.columns)).encode())

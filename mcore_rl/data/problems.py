@@ -3,6 +3,10 @@
 import reprlib
 from typing import Any
 
+from mcore_rl.utils.text import printable
+
+__all__ = ["OVERLONG", "BadRow", "plural", "printable", "quote"]
+
 OVERLONG = "over-long"
 
 _brief = reprlib.Repr(maxlevel=2, maxstring=60, maxother=60, maxlist=12)
@@ -20,11 +24,6 @@ class BadRow(Exception):
 def quote(value: Any) -> str:
     """A user's value for a message: short, on one line, with control characters escaped."""
     return _brief.repr(value)
-
-
-def printable(text: str, keep: str = "") -> str:
-    """`text` with everything escaped that a terminal might obey, but for the characters in `keep`."""
-    return "".join(char if char.isprintable() or char in keep else ascii(char)[1:-1] for char in text)
 
 
 def plural(count: int, noun: str) -> str:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from mcore_rl.data.sample import Picture
+from mcore_rl.data.sample import ImageSpan
 
 
 @dataclass
@@ -20,4 +20,4 @@ class Prompt:
     data_source: str = "default"
     ground_truth: Any = None
     extra_info: dict[str, Any] = field(default_factory=dict)
-    images: list[Picture] = field(default_factory=list)
+    images: list[ImageSpan] = field(default_factory=list)

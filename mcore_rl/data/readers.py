@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from mcore_rl.bridges.locate import LFS_REMEDY, is_lfs_pointer
-from mcore_rl.data.parsing import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, RawRow, syntax_fault
+from mcore_rl.data.parsing import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, RawRow, describe_syntax_error
 from mcore_rl.data.problems import printable
 from mcore_rl.data.tables import BATCH_ROWS, parquet_rows
 from mcore_rl.errors import UserError
@@ -102,7 +102,7 @@ class _Values:
                     raise self._error(TOO_LARGE) from None
                 if not (unfinished and self._read_more()):
                     self._advance(error.pos)
-                    cause = syntax_fault(error)
+                    cause = describe_syntax_error(error)
                     raise self._error(f"broken JSON ({cause}). Mend it; only JSONL can skip such a row.") from None
         self.count += 1
         row = RawRow(f"{self.name}, line {self.line} (row {self.count})", self.buffer[self.position : end])

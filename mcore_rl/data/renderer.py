@@ -16,6 +16,7 @@ from mcore_rl.data.problems import BadRow, printable
 from mcore_rl.data.tokenizer import load_tokenizer, restore_published
 from mcore_rl.errors import UserError
 from mcore_rl.recipe import DataConfig
+from mcore_rl.utils.text import read_text
 
 type Tools = list[dict[str, Any]] | None
 
@@ -132,7 +133,7 @@ class Renderer:
 
 
 def _hide_mentions(message: Message) -> Message:
-    """Templates split an answer at every think tag, and drop text. Only the tags around its reasoning are shown them."""
+    """Hides the think tags that do not enclose reasoning. Templates split an answer at each, and drop text."""
     content = message.get("content")
     if message.get("role") != "assistant" or not isinstance(content, str) or "</think>" not in content:
         return message
@@ -150,11 +151,8 @@ def _hide_mentions(message: Message) -> Message:
 
 
 def _read_template(name: str) -> str:
-    path = Path(name).expanduser()
     try:
-        with path.open("rb") as stream:
-            encoding = "utf-16" if stream.read(2) in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        template = path.read_text(encoding)
+        template = read_text(Path(name).expanduser())
     except (OSError, UnicodeError) as error:
         raise UserError(f"Cannot read data.chat_template, a Jinja file: {printable(str(error)[:300])}") from None
     if not template.strip():

@@ -24,6 +24,7 @@ NOTES = {
     "think unopened": "the text before a </think> is taken for reasoning, though no <think> opens it",
     "null argument": "a tool call has a null argument, which is trained as the template writes it",
     "preference pair": "only the prompt is used, and not `chosen` or `rejected`",
+    "truncated": "the row is marked `truncated`, and training on it teaches the model to stop where it was cut",
     "label 0": "the label is 0, and the answer is used all the same. To mark an answer as bad, write false",
 }
 

@@ -4,9 +4,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from mcore_rl.utils.renamed import moved_from
+
 
 @dataclass(frozen=True)
-class Picture:
+class ImageSpan:
+    """An image, and the run of tokens that stands for it."""
+
     source: str | bytes
     """A file's path or contents."""
     start: int
@@ -35,7 +39,7 @@ class Sample:
     policy_version: int | None = None
     routes: np.ndarray | None = None
     """[tokens from the first on, layers, top k]: experts to use in place of the routers' choice."""
-    images: list[Picture] = field(default_factory=list)
+    images: list[ImageSpan] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.tokens = np.asarray(self.tokens, dtype=np.int64)
@@ -64,3 +68,6 @@ class Sample:
             positions[:, image.start : stop] = positions[0, image.start] + grid
             positions[:, stop:] -= image.size - max(image.rows, image.columns)
         return positions
+
+
+__getattr__ = moved_from(__name__)

@@ -16,25 +16,33 @@ class DeltaRule(torch.autograd.Function):
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         query, key, value, _, beta = inputs
         # auto_cp reads the lengths back from the GPU, and compiles more kernels when they change.
-        decay, solved, output, by_chunk, last, _ = chunk.chunk_gated_delta_rule_fwd(
+        decay, solved, output, chunk_states, last, _ = chunk.chunk_gated_delta_rule_fwd(
             *inputs, None, states, bounds, output_final_state=states is not None, output_h=True, auto_cp=False
         )
-        ctx.save_for_backward(query, key, value, solved, decay, beta, by_chunk)
+        ctx.save_for_backward(query, key, value, solved, decay, beta, chunk_states)
         ctx.bounds = bounds
         return output, last
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[torch.Tensor | None, ...]:
         """The kernel writes the first states' gradient only if it is given one for the last, if need be of zeros."""
-        (*saved, by_chunk), (by_output, by_last) = ctx.saved_tensors, gradients
-        by_last = None if by_last is None else by_last.contiguous()
-        by_query, by_key, by_value, by_decay, by_beta, by_states = chunk.fused_gdr_bwd(
-            *saved, by_output.contiguous(), by_last, by_chunk, cu_seqlens=ctx.bounds
+        (*saved, chunk_states), (grad_output, grad_last) = ctx.saved_tensors, gradients
+        grad_last = None if grad_last is None else grad_last.contiguous()
+        grad_query, grad_key, grad_value, grad_decay, grad_beta, grad_states = chunk.fused_gdr_bwd(
+            *saved, grad_output.contiguous(), grad_last, chunk_states, cu_seqlens=ctx.bounds
         )
-        if (key_heads := saved[1].shape[2]) < by_key.shape[2]:
-            by_query, by_key = (chunk.group_reduce_vector(one, key_heads) for one in (by_query, by_key))
-        by_log_decay = chunk.chunk_local_cumsum(by_decay, chunk.CHUNK_SIZE, ctx.bounds, reverse=True)
-        return None, None if by_last is None else by_states, by_query, by_key, by_value, by_log_decay, by_beta
+        if (key_heads := saved[1].shape[2]) < grad_key.shape[2]:
+            grad_query, grad_key = (chunk.group_reduce_vector(one, key_heads) for one in (grad_query, grad_key))
+        grad_log_decay = chunk.chunk_local_cumsum(grad_decay, chunk.CHUNK_SIZE, ctx.bounds, reverse=True)
+        return (
+            None,
+            None if grad_last is None else grad_states,
+            grad_query,
+            grad_key,
+            grad_value,
+            grad_log_decay,
+            grad_beta,
+        )
 
 
 @cache

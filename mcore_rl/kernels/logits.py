@@ -46,7 +46,7 @@ class Powers:
     def add_weight_gradient(inputs: torch.Tensor, by_output: torch.Tensor, total: torch.Tensor) -> None:
         from mcore_rl.kernels.hopper import products
 
-        products.add_weight_gradient(inputs, by_output, total, products.BY_HEAD)
+        products.add_weight_gradient(inputs, by_output, total, products.GRAD_HEAD)
 
     def __init__(self, hidden: torch.Tensor, rows: torch.Tensor, targets: torch.Tensor, temperature: float) -> None:
         from mcore_rl.kernels.hopper.exponentials import exponentials

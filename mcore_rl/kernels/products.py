@@ -29,9 +29,9 @@ class _Grouped(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None, None]:
-        (x, weight, ends), by_y = ctx.saved_tensors, gradients[0].contiguous()
-        by_weight = F.grouped_mm(by_y.T, x, offs=ends) if ctx.needs_input_grad[1] else None
-        return F.grouped_mm(by_y, weight, offs=ends), by_weight, None
+        (x, weight, ends), grad_y = ctx.saved_tensors, gradients[0].contiguous()
+        grad_weight = F.grouped_mm(grad_y.T, x, offs=ends) if ctx.needs_input_grad[1] else None
+        return F.grouped_mm(grad_y, weight, offs=ends), grad_weight, None
 
 
 class Spread(torch.autograd.Function):

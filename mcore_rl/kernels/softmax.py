@@ -36,11 +36,11 @@ def statistics_reference(logits: torch.Tensor, targets: torch.Tensor, temperatur
 def gradient_reference(
     logits: torch.Tensor, targets: torch.Tensor, temperature: float, terms: torch.Tensor
 ) -> torch.Tensor:
-    normaliser, entropy, by_logprob, by_entropy = terms[..., None]
+    normaliser, entropy, grad_logprob, grad_entropy = terms[..., None]
     logprobs = logits.float() / temperature - normaliser
-    by_z = -logprobs.exp() * (by_logprob + by_entropy * (logprobs + entropy))
-    index, inside = _locate(targets, by_z)
-    return (by_z.scatter_add_(1, index, by_logprob * inside) / temperature).to(logits.dtype)
+    grad_z = -logprobs.exp() * (grad_logprob + grad_entropy * (logprobs + entropy))
+    index, inside = _locate(targets, grad_z)
+    return (grad_z.scatter_add_(1, index, grad_logprob * inside) / temperature).to(logits.dtype)
 
 
 def _locate(targets: torch.Tensor, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

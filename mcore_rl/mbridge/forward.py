@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from megatron.core import tensor_parallel
 
 from mcore_rl.bridges.architecture import Architecture
+from mcore_rl.distributed.world import current_device
 from mcore_rl.errors import UserError
 from mcore_rl.kernels.segments import Segments
 from mcore_rl.model.pack import Pack
 from mcore_rl.model.rope import RotaryTables
-from mcore_rl.trainer.world import current_device
 
 
 def take_megatrons_arguments(chunk: Any, model: Architecture) -> None:

@@ -15,8 +15,6 @@ from megatron.core.models.hybrid.hybrid_model import HybridModel
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.ssm.mlp_layer import MLPLayer
 from megatron.core.transformer import ModuleSpec, TransformerConfig
-from megatron.core.transformer.attention import SelfAttentionSubmodules
-from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.mlp import MLPSubmodules
 from megatron.core.transformer.moe.moe_layer import MoESubmodules
 from megatron.core.transformer.transformer_layer import (
@@ -26,29 +24,24 @@ from megatron.core.transformer.transformer_layer import (
 )
 
 from mcore_rl.bridges.architecture import Architecture
-from mcore_rl.model.attention import Attention, CoreAttention
 from mcore_rl.model.backends import Linears, linears
-from mcore_rl.model.gdn import GatedDeltaNet
 from mcore_rl.model.head import Head
 from mcore_rl.model.layers import Norm, SharedExpert
+from mcore_rl.model.mixers import MIXERS, Mixer
 from mcore_rl.model.moe import Moe, SoftmaxRouter, StackedExperts
 from mcore_rl.model.residual import MlpBlock, already_summed
 from mcore_rl.patches import weight_gradients
 from mcore_rl.recipe import ParallelConfig
+
+FEED_FORWARD_SYMBOLS = {"dense": "-", "moe": "E"}
 
 
 def megatron_config(
     model: Architecture, parallel: ParallelConfig, dtype: torch.dtype, recompute: str = "none", fp8: bool = False
 ) -> TransformerConfig:
     optional: dict[str, Any] = {}
-    if gdn := model.gdn:
-        optional |= {
-            "linear_conv_kernel_dim": gdn.conv_width,
-            "linear_key_head_dim": gdn.key_dim,
-            "linear_value_head_dim": gdn.value_dim,
-            "linear_num_key_heads": gdn.key_heads,
-            "linear_num_value_heads": gdn.value_heads,
-        }
+    for mixer in _mixers(model):
+        optional |= mixer.megatron_options(model)
     if moe := model.moe:
         optional |= {
             "num_moe_experts": moe.experts,
@@ -70,11 +63,6 @@ def megatron_config(
         num_layers=2 * len(model.mixers),
         hidden_size=model.hidden_size,
         ffn_hidden_size=model.mlp_width,
-        num_attention_heads=model.attention.heads,
-        num_query_groups=model.attention.kv_heads,
-        kv_channels=model.attention.head_dim,
-        attention_output_gate=model.attention.gated,
-        qk_layernorm=model.attention.qk_norm,
         normalization="RMSNorm",
         layernorm_epsilon=model.norm_eps,
         layernorm_zero_centered_gamma=model.zero_centred_norms,
@@ -108,7 +96,7 @@ def build_chunks(
 ) -> list[HybridModel]:
     """This rank's parts of the model, unfilled: one, or one for each interleaved chunk."""
     weight_gradients.apply()
-    layers = (("G" if mixer == "gdn" else "*") + ("E" if model.moe else "-") for mixer in model.mixers)
+    layers = (MIXERS[layer.mixer].SYMBOL + FEED_FORWARD_SYMBOLS[layer.feed_forward] for layer in model.layers)
     pattern = "|".join("".join(islice(layers, count)) for count in parallel.layers_per_stage or [len(model.mixers)])
     chunks = []
     for stage in range(parallel.vpp) if parallel.vpp > 1 else [None]:
@@ -141,30 +129,26 @@ def global_parameters(chunk: HybridModel) -> Iterator[tuple[str, torch.nn.Parame
         yield name, weight
 
 
+def _mixers(model: Architecture) -> list[Mixer]:
+    """Attention is always among them: Megatron asks for its sizes, and an MTP head is made of it."""
+    return [mixer for kind, mixer in MIXERS.items() if kind in (*model.mixers, "attention")]
+
+
 def _stack_spec(model: Architecture, linear: Linears) -> ModuleSpec:
-    def mixer(spec: ModuleSpec) -> ModuleSpec:
+    def mixer_layer(spec: ModuleSpec) -> ModuleSpec:
         parts = TransformerLayerSubmodules(self_attention=spec, self_attn_bda=already_summed)
         return ModuleSpec(TransformerLayer, submodules=parts)
 
     def feed_forward(layer: type, **parts: Any) -> ModuleSpec:
         return ModuleSpec(layer, submodules=TransformerLayerSubmodules(**parts))
 
-    head_norm = Norm if model.attention.qk_norm else None
-    attention = SelfAttentionSubmodules(
-        linear_qkv=linear.after_norm,
-        core_attention=CoreAttention,
-        linear_proj=linear.row,
-        q_layernorm=head_norm,
-        k_layernorm=head_norm,
-    )
     dense = MLPSubmodules(linear_fc1=linear.after_norm, linear_fc2=linear.row)
     shared = MLPSubmodules(linear_fc1=linear.column, linear_fc2=linear.row)
     moe = MoESubmodules(
         experts=StackedExperts, shared_experts=partial(SharedExpert, submodules=shared), router=SoftmaxRouter
     )
     parts = HybridStackSubmodules(
-        gdn_layer=mixer(ModuleSpec(GatedDeltaNet, submodules=linear)),
-        attention_layer=mixer(ModuleSpec(Attention, {"attn_mask_type": AttnMaskType.causal}, attention)),
+        **{mixer.SLOT: mixer_layer(mixer.spec(model, linear)) for mixer in _mixers(model)},
         mlp_layer=feed_forward(
             MLPLayer, mlp_bda=already_summed, mlp=partial(MlpBlock.as_mlp_submodule, submodules=dense)
         ),

@@ -52,8 +52,8 @@ class Head(torch.nn.Module):
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, group=self.tp)
         hidden = hidden.squeeze(1).index_select(0, task.positions)
         with torch.no_grad():
-            scores, by_hidden = self._run(hidden, weight, task)
-        return _KnownGradient.apply(hidden, weight, by_hidden), scores
+            scores, grad_hidden = self._run(hidden, weight, task)
+        return _KnownGradient.apply(hidden, weight, grad_hidden), scores
 
     def _run(self, hidden: torch.Tensor, weight: Any, task: HeadTask) -> tuple[Scores, torch.Tensor]:
         rows, targets = weight[: self.rows], task.targets - self.first_row
@@ -61,20 +61,20 @@ class Head(torch.nn.Module):
         size = max(128, budget // len(weight) // 128 * 128)
         chunks = [slice(start, start + size) for start in range(0, len(hidden), size)]
         logprobs, entropy = torch.empty(2, len(hidden), device=hidden.device)
-        by_hidden = torch.empty_like(hidden)
+        grad_hidden = torch.empty_like(hidden)
         form = Powers if self.tp.size() == 1 and Powers.applies(rows) else partial(Logits, combine=self._combine)
 
         def make(chunk: slice) -> Logits | Powers:
             return form(hidden[chunk], rows, targets[chunk], task.temperature)
 
-        def backward(chunk: slice, logits: Logits | Powers, *by_scores: Any) -> None:
-            inputs, (by_logits, factors) = hidden[chunk], logits.gradient(*by_scores)
-            torch.mm(by_logits, rows, out=by_hidden[chunk])
+        def backward(chunk: slice, logits: Logits | Powers, *grad_scores: Any) -> None:
+            inputs, (grad_logits, factors) = hidden[chunk], logits.gradient(*grad_scores)
+            torch.mm(grad_logits, rows, out=grad_hidden[chunk])
             if factors is not None:
-                by_hidden[chunk].mul_(factors)
+                grad_hidden[chunk].mul_(factors)
                 inputs = torch.mul(inputs, factors, out=torch.empty_like(inputs))
             if weight.requires_grad:
-                logits.add_weight_gradient(inputs, by_logits, weight.main_grad[: self.rows])
+                logits.add_weight_gradient(inputs, grad_logits, weight.main_grad[: self.rows])
 
         for chunk in chunks:
             logits = make(chunk)
@@ -83,10 +83,10 @@ class Head(torch.nn.Module):
                 backward(chunk, logits, *task.gradient(chunk, Scores(logprobs[chunk], entropy[chunk])))
             del logits
         if task.gradient and not task.token_wise:
-            by_logprob, by_entropy = task.gradient(slice(None), Scores(logprobs, entropy))
+            grad_logprob, grad_entropy = task.gradient(slice(None), Scores(logprobs, entropy))
             for chunk in chunks:
-                backward(chunk, make(chunk), by_logprob[chunk], None if by_entropy is None else by_entropy[chunk])
-        return Scores(logprobs, entropy), by_hidden
+                backward(chunk, make(chunk), grad_logprob[chunk], None if grad_entropy is None else grad_entropy[chunk])
+        return Scores(logprobs, entropy), grad_hidden
 
     def _combine(self, own: torch.Tensor) -> torch.Tensor:
         """The whole vocabulary's statistics, from each TP rank's."""
@@ -100,8 +100,8 @@ class Head(torch.nn.Module):
 
 class _KnownGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, by_hidden: torch.Tensor) -> torch.Tensor:
-        ctx.save_for_backward(by_hidden)
+    def forward(ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, grad_hidden: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(grad_hidden)
         ctx.weight = weight
         return hidden.new_zeros((), dtype=torch.float32)
 

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
-from mcore_rl.additions import choose_lora
 from mcore_rl.bridges.architecture import Architecture
 from mcore_rl.bridges.families import family_of
 from mcore_rl.bridges.families.blocks import mtp, value_head
+from mcore_rl.model.additions import choose_lora
+from mcore_rl.model.mixers import MIXERS
 from mcore_rl.recipe import Recipe
 from mcore_rl.recipe.schema import LoraConfig
 
@@ -85,12 +86,8 @@ def _activations(
     recipe: Recipe, model: Architecture, layers: Sequence[str], tokens: float, last: bool
 ) -> tuple[float, float, float]:
     """Values kept for the backward pass, values that it adds at its peak, and the layers' inputs alone."""
-    parallel, attention, recompute = recipe.parallel, model.attention, recipe.train.recompute
+    parallel, recompute = recipe.parallel, recipe.train.recompute
     stream = model.hidden_size / (parallel.tp if parallel.sp else 1)
-    queries, keys = attention.heads * attention.head_dim, attention.kv_heads * attention.head_dim
-    mixers = {"attention": ((7 if attention.gated else 3) * queries + 4 * keys) / parallel.tp}
-    if gdn := model.gdn:
-        mixers["gdn"] = (4 * gdn.key_channels + 5.5 * gdn.value_channels) / parallel.tp
     mlp = 3 * model.mlp_width / parallel.tp
     if moe := model.moe:
         routed = moe.top_k * (model.hidden_size * parallel.etp + 3 * model.mlp_width) + 2 * moe.experts
@@ -98,7 +95,7 @@ def _activations(
 
     adapted = bool(recipe.lora.rank or recipe.lora.path)  # an adapter keeps its normalised input
     mlp += stream * (adapted and not moe)
-    mixing = [mixers[layer] + stream * adapted for layer in layers]
+    mixing = [MIXERS[layer].activations(model) / parallel.tp + stream * adapted for layer in layers]
     inputs, largest = 2 * len(layers) * stream, stream + max(*mixing, mlp)
     if recompute == "none":
         kept, working = inputs + sum(mixing) + len(layers) * (mlp + stream * bool(moe)), largest

@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from mcore_rl.bridges.architecture import Architecture
+from mcore_rl.distributed.placement import count_engines, trainer_gpus
 from mcore_rl.errors import UserError
 from mcore_rl.planning.memory import GIB, RESERVE, Estimate, engine_need, estimate
 from mcore_rl.recipe import ParallelConfig, Recipe
-from mcore_rl.recipe.layout import resolve_layout
-from mcore_rl.rollout.placement import count_engines, trainer_gpus
+from mcore_rl.recipe.layout import check_fp8, resolve_layout
 
 NODE = 8
 """TP and CP stay within so many GPUs."""
@@ -37,6 +37,8 @@ class Planner:
         rollout = recipe.rollout
         devices = trainer_gpus(rollout, self.gpus) if self.rl else self.gpus
         recipe = replace(recipe, parallel=resolve_layout(recipe.parallel, self.model, devices))
+        if recipe.model.fp8:
+            check_fp8(recipe.parallel.tp, self.model)
         if (recipe.train.mtp_loss or rollout.draft_tokens) and not self.model.mtp_layers:
             raise UserError("The model has no multi-token head. Set train.mtp_loss and rollout.draft_tokens to 0.")
         memory, problems = estimate(recipe, self.model, max(recipe.train.tokens_per_microbatch, self.longest)), []

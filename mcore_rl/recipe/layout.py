@@ -4,6 +4,9 @@ import math
 from dataclasses import replace
 
 from mcore_rl.bridges.architecture import Architecture
+from mcore_rl.bridges.families import family_of
+from mcore_rl.bridges.mixers import mixers_of
+from mcore_rl.bridges.rules import Rule
 from mcore_rl.errors import UserError
 from mcore_rl.recipe.schema import ParallelConfig
 
@@ -37,11 +40,26 @@ def world_size(parallel: ParallelConfig) -> int:
     return parallel.tp * parallel.pp * parallel.cp * (parallel.dp or 1)
 
 
+def check_fp8(tp: int, model: Architecture) -> None:
+    """FP8 products need both sides of each rank's weight to be multiples of 16."""
+    linear = [rule for rule in family_of(model.model_type).rules(model) if rule.parameter.startswith("decoder.")]
+    linear = [rule for rule in linear if rule.split and not rule.experts and len(rule.shard_shape(1)) == 2]
+
+    def misfits(ranks: int) -> list[Rule]:
+        return [rule for rule in linear if any(size % 16 for size in rule.shard_shape(ranks))]
+
+    if wrong := misfits(tp):
+        fitting = " or ".join(str(ranks) for ranks in (1, 2, 4, 8) if not misfits(ranks))
+        raise UserError(
+            f"model.fp8 needs weights whose sides are multiples of 16, but at parallel.tp={tp} a rank's "
+            f"{wrong[0].parameter} is {' x '.join(map(str, wrong[0].shard_shape(tp)))}. "
+            f"Set model.fp8=false{f', or parallel.tp to {fitting}' * bool(fitting)}."
+        )
+
+
 def _check_divisibility(parallel: ParallelConfig, model: Architecture) -> None:
     tp, heads_split, attention, moe = parallel.tp, parallel.tp * parallel.cp, model.attention, model.moe
-    rules = [("parallel.tp x cp", heads_split, attention.heads, "attention heads")]
-    if model.gdn:
-        rules.append(("parallel.tp x cp", heads_split, model.gdn.key_heads, "linear-attention key heads"))
+    rules = [("parallel.tp x cp", heads_split, *mixer.heads(model)) for mixer in mixers_of(model)]
     if moe:
         rules.append(("parallel.ep", parallel.ep, moe.experts, "experts"))
         rules.append(("parallel.etp", parallel.etp, model.mlp_width, "channels of an expert"))

@@ -1,6 +1,5 @@
 """YAML files and `key=value` overrides to a checked Recipe, and back."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, fields, is_dataclass
@@ -15,6 +14,7 @@ from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseExceptio
 from mcore_rl.errors import UserError, suggest
 from mcore_rl.recipe.checks import check_values, walk
 from mcore_rl.recipe.schema import Recipe
+from mcore_rl.utils.text import read_text
 
 TRUNCATED_SAMPLING = (
     "Truncated sampling draws from another distribution than the one the trainer scores, which biases the "
@@ -22,11 +22,6 @@ TRUNCATED_SAMPLING = (
 )
 MAX_BYTES = 2**20
 MAX_INTERPOLATIONS, MAX_INTERPOLATED_CHARS = 1000, 2**20
-PASTED = {
-    r" *\t\s*\S": "is indented with a tab. Use spaces.",
-    r"[^#]*\xa0": "has a no-break space. Type a plain one.",
-    r"```": "is a Markdown code fence. Remove it.",
-}
 
 
 def load_recipe(path: str | Path | None = None, overrides: Sequence[str] = ()) -> Recipe:
@@ -56,7 +51,7 @@ def _load(path: str | Path | None, overrides: Sequence[str]) -> Recipe:
 
 @contextmanager
 def _bounded_interpolation() -> Iterator[None]:
-    """Each level of `${...}` can multiply a value's size. OmegaConf limits that for YAML's aliases, but not for these."""
+    """Each level of `${...}` can multiply a value's size. OmegaConf limits that only for YAML's aliases."""
     uses = size = 0
 
     def counted(resolve: Callable[..., Any]) -> Callable[..., Any]:
@@ -74,7 +69,8 @@ def _bounded_interpolation() -> Iterator[None]:
         return within_limits
 
     resolvers = ("_resolve_node_interpolation", "_evaluate_custom_resolver")
-    with patch.multiple(Container, **{name: counted(getattr(Container, name)) for name in resolvers}):
+    bounded: dict[str, Any] = {name: counted(getattr(Container, name)) for name in resolvers}
+    with patch.multiple(Container, **bounded):
         yield
 
 
@@ -92,21 +88,12 @@ def _read_file(path: Path) -> dict[Any, Any]:
         raise UserError(f"Cannot read the recipe {path}: {error.strerror or 'it is not a mapping of keys'}.") from None
     except (yaml.YAMLError, OmegaConfBaseException) as error:
         cause = " ".join(str(error).split())
-        raise UserError(f"{path} is not valid YAML (in UTF-8 or UTF-16): {cause}{_pasted_text(path)}") from None
+        if mark := getattr(error, "problem_mark", None):  # quoted, a tab or a no-break space shows
+            cause += f". The lines up to there are {read_text(path).split('\n')[: mark.line + 1][-2:]!r:.200}"
+        raise UserError(f"{path} is not valid YAML (in UTF-8 or UTF-16): {cause}") from None
     if not isinstance(values, DictConfig):
         raise UserError(f"{path} must be a mapping with sections such as `model` and `data`, not a list.")
     return cast(dict[Any, Any], OmegaConf.to_container(values))
-
-
-def _pasted_text(path: Path) -> str:
-    """A sentence on the first character that may have come with pasting. The YAML reader does not name these."""
-    raw = path.read_bytes()
-    lines = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace").splitlines()
-    for number, line in enumerate(lines, 1):
-        for pattern, advice in PASTED.items():
-            if re.match(pattern, line):
-                return f". Line {number} {advice}"
-    return ""
 
 
 def _read_override(override: str) -> dict[Any, Any]:
@@ -142,27 +129,18 @@ def _known_keys(values: dict[Any, Any], section: Any, origin: str, prefix: str =
             kept[name] = _known_keys(value, getattr(section, name), origin, f"{full}.")
         elif value is not None:
             example = fields(getattr(section, name))[0].name
-            advice = _colon_fault(value) or f"Set a key in it, such as {full}.{example}."
+            advice = f"Set a key in it, such as {full}.{example}: in a file, `{example}: VALUE` on an indented line."
             raise UserError(f"{origin}: {full} is a section, but is given the value {value!r}. {advice}")
     return kept
 
 
 def _nearest(name: str, value: Any) -> str:
     keys = [known for known, _, _ in walk(Recipe())]
-    if fault := _colon_fault(name):
-        return fault
+    if not name.replace(".", "_").isidentifier():
+        return f"It was read as {name!r}. Write key: value, with a colon and a plain space."
     if "." in name and name in keys:
         return f"In a file, write {name.partition('.')[2]} inside the section {name.partition('.')[0]}."
     if "." not in name and isinstance(value, dict):
         return suggest(name, (spec.name for spec in fields(Recipe)))
     misplaced = [known for known in keys if known.rpartition(".")[2] == name.rpartition(".")[2]]
     return suggest(name, misplaced or keys)
-
-
-def _colon_fault(text: Any) -> str:
-    """Without a colon and a plain space between them, YAML reads a key and its value as one piece of text."""
-    if "\xa0" in str(text):
-        return "It has a no-break space. Type a plain one."
-    if re.match(r"[\w.]+ ?[:=\uff1a]", str(text)):
-        return "Write key: value, with a colon and a space."
-    return ""

@@ -11,7 +11,8 @@ from typing import Any
 from mcore_rl.rewards.expressions import equal, read_answer, read_truths
 
 OPEN, CLOSE = "<think>", "</think>"
-NUMBER = r"[-+]?(?:\d{1,3}(?:[, ]\d{3})+(?!\d)|\d{1,300}+|(?=\.\d))(?:\.\d{1,300}+)?(?:[eE][-+]?\d{1,3}+)?(?:/[1-9]\d{0,300}+)?"
+_WHOLE = r"\d{1,3}(?:[, ]\d{3})+(?!\d)|\d{1,300}+|(?=\.\d)"
+NUMBER = rf"[-+]?(?:{_WHOLE})(?:\.\d{{1,300}}+)?(?:[eE][-+]?\d{{1,3}}+)?(?:/[1-9]\d{{0,300}}+)?"
 _MARKUP = re.compile(r"\\(?:boxed|text|textbf|mathbf)|\\[!,()\[\]]|[*_`${}<>\\€£]|(?:final )?answer(?: is)?:?", re.I)
 _GOES_ON = re.compile(r"[\d,.:]?\d|[ \t]*(?:[-+/^x,\N{MULTIPLICATION SIGN}]|times|cdot|or|to|and)[ \t]*-?\d|[ \t]+\d")
 

@@ -6,25 +6,23 @@ import inspect
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from mcore_rl.calls import CallFailed, Processes, call
+from mcore_rl.data.episode import Score
 from mcore_rl.errors import UserError
 from mcore_rl.recipe.schema import RewardConfig
 from mcore_rl.rewards.built_in import BUILT_IN
-from mcore_rl.user_code import resolve
+from mcore_rl.utils.calls import CallFailed, NeedsMainThread, ProcessPool, call
+from mcore_rl.utils.logs import log
+from mcore_rl.utils.user_code import resolve
+
+__all__ = ["ARGUMENTS", "RewardFunction", "Score"]
 
 ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info", "prompt_str")
 """A function takes any of these or, to score a whole group in one call, lists under the same names with an s."""
-
-
-@dataclass
-class Score:
-    value: float = 0.0
-    details: dict[str, float] = field(default_factory=dict)
-    failure: str | None = None
+ON_REQUEST = {"messages": "chats", "last_turn": "last_turns", "truncated": "truncations"}
+"""Further arguments, and their names for a group. Only a function that names one gets it, and `**kwargs` does not."""
 
 
 class RewardFunction:
@@ -36,30 +34,30 @@ class RewardFunction:
             raise UserError(f"{key}: {name} is not a function.")
         parameters = inspect.signature(self._function).parameters
         self.batched = "solution_strs" in parameters
-        offered = {argument + "s" * self.batched: argument for argument in ARGUMENTS}
+        usual = {argument + "s" * self.batched: argument for argument in ARGUMENTS}
+        offered = usual | {plural if self.batched else own: own for own, plural in ON_REQUEST.items()}
         try:
             takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-            self._arguments = {given: own for given, own in offered.items() if takes_any or given in parameters}
+            wanted = {*parameters, *(usual if takes_any else ())}
+            self._arguments = {given: own for given, own in offered.items() if given in wanted}
             inspect.signature(self._function).bind(**self._arguments)
         except TypeError as error:
             raise UserError(f"{key}: {name} is called by keyword with {', '.join(offered)}, but: {error}.") from None
+        self.reads_turns = bool({"messages", "last_turn"} & set(self._arguments.values()))
 
         # math-verify bounds its work with SIGALRM, which only a main thread may use.
-        apart = (config.processes or name == "math") and not inspect.iscoroutinefunction(self._function)
-        self._processes = Processes(load) if apart else None
-        cores = len(os.sched_getaffinity(0))
-        self._slots = asyncio.Semaphore(min(config.concurrency, cores) if apart else config.concurrency)
+        self._plain = not inspect.iscoroutinefunction(self._function)
+        self._in_processes = self._plain and (config.processes or name == "math")
+        size = min(config.concurrency, len(os.sched_getaffinity(0)))
+        self._processes, self._slots = ProcessPool(load, size), asyncio.Semaphore(config.concurrency)
 
     async def __call__(self, responses: Sequence[Mapping[str, Any]]) -> list[Score]:
         """Each response has all of ARGUMENTS. Unless the function is `batched`, there is only one."""
-        columns = {given: [copy.deepcopy(one[own]) for one in responses] for given, own in self._arguments.items()}
-        arguments = columns if self.batched else {name: column[0] for name, column in columns.items()}
+        if self.name in BUILT_IN:  # they judge what the model said last, never what a tool did
+            responses = [{**one, **one.get("last_response", {})} for one in responses]
         try:
             async with self._slots:
-                if self._processes:
-                    result = await self._processes.call(arguments, self._timeout)
-                else:
-                    result = await call(self._function, arguments, self._timeout)
+                result = await self._call(responses)
             if not self.batched:
                 return [_read(result)]
             if not hasattr(result, "__len__") or isinstance(result, Mapping) or len(result) != len(responses):
@@ -68,9 +66,24 @@ class RewardFunction:
         except CallFailed as error:
             return [Score(failure=f"The reward function {self.name} {error}") for _ in responses]
 
+    async def _call(self, responses: Sequence[Mapping[str, Any]]) -> Any:
+        columns = {given: [copy.deepcopy(one[own]) for one in responses] for given, own in self._arguments.items()}
+        arguments = columns if self.batched else {name: column[0] for name, column in columns.items()}
+        what = f"the reward function {self.name}"
+        if self._in_processes:
+            return await self._processes.call(arguments, self._timeout, what)
+        try:
+            return await call(self._function, arguments, self._timeout, what)
+        except NeedsMainThread:
+            if not self._plain:
+                raise
+        if not self._in_processes:
+            self._in_processes = True
+            log.info(f"{self.name} sets an alarm, as math-verify does, so it runs in processes and not in threads.")
+        return await self._call(responses)
+
     def close(self) -> None:
-        if self._processes:
-            self._processes.close()
+        self._processes.close()
 
 
 def _read(result: Any) -> Score:

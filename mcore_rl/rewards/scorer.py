@@ -8,10 +8,10 @@ from typing import Any
 from mcore_rl.data.problems import plural
 from mcore_rl.data.prompt import Prompt
 from mcore_rl.errors import RunError, UserError, suggest
-from mcore_rl.logs import log
 from mcore_rl.recipe.schema import RewardConfig
 from mcore_rl.rewards.built_in import check_truth
 from mcore_rl.rewards.function import RewardFunction, Score
+from mcore_rl.utils.logs import log
 
 Response = Mapping[str, Any]
 
@@ -23,6 +23,15 @@ class Scorer:
         self._default = self._mix("reward.function", config.function)
         self._by_source = {name: self._mix(f"reward.by_source.{name}", mix) for name, mix in config.by_source.items()}
         self._warned = False
+
+    @property
+    def drops_failures(self) -> bool:
+        return self._config.on_error == "drop"
+
+    @property
+    def reads_turns(self) -> bool:
+        """Whether a function asks for an episode's messages or its last turn."""
+        return any(function.reads_turns for function in self._functions.values())
 
     def check(self, prompts: Iterable[Prompt]) -> None:
         """Parses every ground truth, and refuses a row that a built-in reward could never score."""
@@ -44,8 +53,8 @@ class Scorer:
         for name in self._by_source.keys() - sources:
             log.warning(f"reward.by_source has {name!r}, but no row has that data_source. {suggest(name, sources)}")
 
-    async def score_group(self, prompt: Prompt, responses: Sequence[Awaitable[Response]]) -> list[Score]:
-        """Each response, a future, is scored when it is ready. Only a batched function waits for them all."""
+    async def score_group(self, prompt: Prompt, responses: Sequence[Awaitable[Response | None]]) -> list[Score]:
+        """Scores each response, a future, when it is ready. None, from an episode that failed, is passed over."""
         mix = self._by_source.get(prompt.data_source, self._default)
         by_function = await asyncio.gather(*(self._scores(name, prompt, responses) for name in mix))
         scores = []
@@ -64,14 +73,16 @@ class Scorer:
         for function in self._functions.values():
             function.close()
 
-    async def _scores(self, name: str, prompt: Prompt, responses: Sequence[Awaitable[Response]]) -> list[Score]:
+    async def _scores(self, name: str, prompt: Prompt, responses: Sequence[Awaitable[Response | None]]) -> list[Score]:
         function = self._functions[name]
 
-        async def score(batch: Sequence[Awaitable[Response]]) -> list[Score]:
-            scores = await function(await asyncio.gather(*batch))
-            if failure := scores[0].failure:
+        async def score(batch: Sequence[Awaitable[Response | None]]) -> list[Score]:
+            ready = await asyncio.gather(*batch)
+            played = [response for response in ready if response is not None]
+            scores = await function(played) if played else []
+            if scores and (failure := scores[0].failure):
                 self._report(f"{failure}, on {prompt.origin}.")
-            return scores
+            return [Score() if response is None else scores.pop(0) for response in ready]
 
         batches = [responses] if function.batched else [[response] for response in responses]
         return [one for scores in await asyncio.gather(*map(score, batches)) for one in scores]

@@ -1,1 +1,1 @@
-"""Sampling: vLLM engines under Ray, the weights that reach them, and the episodes that they play."""
+"""From prompts to scored episodes: environments, tools and the workers that play them. It needs no trainer."""

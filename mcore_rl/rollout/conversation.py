@@ -1,18 +1,20 @@
 """The tokens of an episode as it grows. What the model sampled is kept as ids, never tokenised again."""
 
+from base64 import b64encode
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mcore_rl.data.images import PAD, PLACEHOLDER, Pictures, check_count, expand, lift_images
+from mcore_rl.data.images import PAD, PLACEHOLDER, ImageReader, check_count, expand, lift_images
 from mcore_rl.data.messages import read_messages, read_tools
 from mcore_rl.data.prompt import Prompt
 from mcore_rl.data.renderer import Renderer
-from mcore_rl.data.sample import Picture, Sample
-from mcore_rl.rollout.engine import Completion
+from mcore_rl.data.sample import ImageSpan, Sample
+from mcore_rl.inference.engine import Completion
 from mcore_rl.rollout.environment import Start
+from mcore_rl.rollout.parser import Call, TurnParser
 
 _ANSWER, _REASONING = "\ue000answer\ue000", "\ue000reasoning\ue000"
 
@@ -22,15 +24,24 @@ class _Run:
     """Turns of which each begins with all tokens of the one before."""
 
     tokens: list[int]
-    images: list[Picture]
+    images: list[ImageSpan]
     sampled: list[int] = field(default_factory=list)
     logprobs: list[np.ndarray] = field(default_factory=list)
     routes: np.ndarray | None = None
 
 
 class Conversation:
-    def __init__(self, renderer: Renderer, pictures: Pictures, prompt: Prompt, start: Start | None = None) -> None:
-        self._renderer, self._pictures, self._thinking = renderer, pictures, prompt.enable_thinking
+    def __init__(
+        self,
+        renderer: Renderer,
+        image_reader: ImageReader,
+        parser: TurnParser | None,
+        prompt: Prompt,
+        start: Start | None = None,
+    ) -> None:
+        """Without a parser, a turn's reasoning is not told from its answer. A single turn's tokens do not need that."""
+        self._renderer, self._image_reader, self._parser = renderer, image_reader, parser
+        self._thinking, self.last_answer = prompt.enable_thinking, ""
         self.messages, self._tools, self._added = list(prompt.messages), prompt.tools, 0
         self._runs = [_Run(list(prompt.tokens), prompt.images)]
         if start:
@@ -41,8 +52,9 @@ class Conversation:
             images = prompt.images[:kept] + self._read(given)
             check_count(self.messages, images)
             self._runs = [self._run_of(self._render(self.messages), images)]
+        self._given = len(self.messages)
 
-    def request(self) -> tuple[list[int], list[Picture]]:
+    def request(self) -> tuple[list[int], list[ImageSpan]]:
         """The context as vLLM takes it, with one token for each image."""
         tokens, images = list(self.context), self._runs[-1].images
         for image in reversed(images):
@@ -59,7 +71,7 @@ class Conversation:
         return self._added
 
     def add_turn(self, completion: Completion) -> str:
-        """Returns the turn's text after its reasoning."""
+        """Adds what the model sampled, and returns its text after the reasoning."""
         run, tokens = self._runs[-1], completion.tokens.tolist()
         opened = self._renderer.decode(run.tokens[-8:], keep_special=True).rstrip().endswith("<think>")
         run.sampled += range(len(run.tokens), len(run.tokens) + len(tokens))
@@ -70,14 +82,12 @@ class Conversation:
         self._added += len(tokens)
 
         text = self._renderer.decode(tokens if completion.truncated else tokens[:-1], keep_special=True)
-        reasoning, closed, answer = text.partition("</think>")
-        if not closed:
-            reasoning, answer = (text, "") if opened or text.lstrip().startswith("<think>") else ("", text)
-        message = {"role": "assistant", "content": answer.strip()}
-        if reasoning := reasoning.strip().removeprefix("<think>").strip():
-            message["reasoning_content"] = reasoning
+        reasoning, self.last_answer = self._parser.split(text, opened) if self._parser else ("", text)
+        message = {"role": "assistant", "content": self.last_answer} | (
+            {"reasoning_content": reasoning} if reasoning else {}
+        )
         self.messages.append({name: self._as_text(text) for name, text in message.items()})
-        return message["content"]
+        return self.last_answer
 
     def add_replies(self, replies: list[dict[str, Any]], most_added: int, most_context: int) -> bool:
         """Does nothing, and returns False, if they would leave the model no room to answer."""
@@ -114,6 +124,32 @@ class Conversation:
             samples.append(Sample(np.array(run.tokens), mask, data, routes=run.routes, images=run.images))
         return samples
 
+    def chat(self) -> list[dict[str, Any]]:
+        """Returns all messages in OpenAI's form, with the model's calls as `tool_calls`."""
+        return self.messages[: self._given] + list(map(self._with_calls, self.messages[self._given :]))
+
+    def as_row(self) -> dict[str, Any]:
+        """Returns the episode as a row on which SFT trains the sampled turns, and no others."""
+        messages = self.chat()
+        messages[: self._given] = [
+            one | {"weight": 0} if one["role"] == "assistant" else one for one in messages[: self._given]
+        ]
+        sources = [image.source for image in self._runs[-1].images]
+        images = [one if isinstance(one, str) else "data:;base64," + b64encode(one).decode() for one in sources]
+        row = {"messages": messages, "tools": self._tools, "enable_thinking": self._thinking, "images": images or None}
+        return {name: value for name, value in row.items() if value is not None}
+
+    def _with_calls(self, message: dict[str, Any]) -> dict[str, Any]:
+        if not (self._parser and self._tools and message["role"] == "assistant"):
+            return message
+        text, calls = self._parser.calls(message["content"])
+        if not calls or not all(isinstance(call, Call) for call in calls):
+            return message
+        return message | {
+            "content": text,
+            "tool_calls": [{"type": "function", "function": vars(call)} for call in calls],
+        }
+
     def _render(self, messages: list[dict[str, Any]]) -> str:
         return self._renderer.render(messages, self._tools, self._thinking, prompt=True)
 
@@ -121,10 +157,10 @@ class Conversation:
     def _pad(self) -> int:
         return self._renderer.encode(PAD).ids[0]
 
-    def _read(self, given: list[Any]) -> list[Picture]:
-        return [self._pictures.read(one, Path())[0] for one in given]
+    def _read(self, given: list[Any]) -> list[ImageSpan]:
+        return [self._image_reader.read(one, Path())[0] for one in given]
 
-    def _run_of(self, text: str, images: list[Picture]) -> _Run:
+    def _run_of(self, text: str, images: list[ImageSpan]) -> _Run:
         tokens = self._renderer.encode(text).ids
         if not images:
             return _Run(tokens, [])

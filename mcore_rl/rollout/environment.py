@@ -31,8 +31,15 @@ class Environment:
         return None
 
     async def step(self, text: str) -> Step:
-        """`text` is the model's turn, without its reasoning."""
+        """Answers the model's turn, which comes without its reasoning.
+
+        A turn that the token limit cut short comes here too. A `step` that has an argument `truncated` is told which.
+        """
         return Step()
+
+    async def out_of_tokens(self) -> float:
+        """Returns a further reward for an episode that the token limit ends, in a turn or before the next."""
+        return 0.0
 
     async def close(self) -> None:
         """Called however the episode ends."""

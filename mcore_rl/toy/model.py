@@ -1,6 +1,7 @@
 """Models with random weights, built by transformers and stored as published checkpoints are."""
 
 import copy
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from safetensors.torch import save_file
 
 from mcore_rl.bridges.locate import write_json
 from mcore_rl.toy.tokenizer import TOKEN_IDS, VOCAB_SIZE, write_tokenizer
+from mcore_rl.utils.hugging_face import model_class, quiet_transformers
 
 VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "num_position_embeddings": 16}
 MARKERS = ("image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id")
@@ -97,8 +99,6 @@ def write_random_model(
     folder: Path, config: dict[str, Any], dtype: torch.dtype = torch.bfloat16, seed: int = 0, noisy: bool = False
 ) -> Path:
     """With `noisy`, no weight keeps a value, such as a norm's 0, that would hide a mistake in its use."""
-    from mcore_rl.reference import model_class, quiet_transformers
-
     folder.mkdir(parents=True, exist_ok=True)
     write_json(folder / "config.json", config | {"dtype": str(dtype).removeprefix("torch.")})
     with torch.random.fork_rng(devices=[]), torch.no_grad():
@@ -122,6 +122,18 @@ def write_toy(folder: Path, config: dict[str, Any] | None = None, **options: Any
     write_tokenizer(folder)
     write_json(folder / "preprocessor_config.json", PROCESSOR)
     return write_random_model(folder, config or toy_config(), **options)
+
+
+def split_experts(name: str, tensor: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yields each expert of a tensor that transformers holds fused, or else the tensor itself."""
+    module, _, projections = name.rpartition(".")
+    if not module.endswith(".experts"):
+        yield name, tensor
+        return
+    kinds = projections.removesuffix("_proj").split("_")
+    for expert, fused in enumerate(tensor):
+        for kind, part in zip(kinds, fused.chunk(len(kinds)), strict=True):
+            yield f"{module}.{expert}.{kind}_proj.weight", part
 
 
 def _add_noise(name: str, tensor: torch.Tensor) -> None:
@@ -149,6 +161,4 @@ def _mtp_head(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
 
 
 def _experts_one_by_one(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    from mcore_rl.reference import split_experts
-
     return {name: tensor.clone() for whole in tensors.items() for name, tensor in split_experts(*whole)}

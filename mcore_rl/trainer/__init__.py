@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from mcore_rl.logs import hush_megatron
+from mcore_rl.utils.logs import hush_megatron
 
 if TYPE_CHECKING:
     from mcore_rl.trainer.trainer import Trainer

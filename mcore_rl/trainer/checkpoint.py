@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,10 +28,10 @@ from mcore_rl.bridges.training_format import (
     TrainingSource,
     describe_file,
 )
+from mcore_rl.distributed.world import from_all_ranks
 from mcore_rl.errors import RunError, UserError
 from mcore_rl.trainer.optimizer import Optimizer
 from mcore_rl.trainer.weights import Shard, Weights, assemble
-from mcore_rl.trainer.world import from_all_ranks
 
 
 def save_checkpoint(
@@ -42,7 +43,7 @@ def save_checkpoint(
     progress: dict[str, Any],
     lora: Lora | None = None,
 ) -> None:
-    staging, first = staging_path(folder), dist.get_rank() == 0
+    staging, first = from_all_ranks(staging_path(folder))[0], dist.get_rank() == 0
     try:
         files = []
         if first:
@@ -53,18 +54,23 @@ def save_checkpoint(
                 source.write_companion(staging, stored_as(source, dtype))
             files += [path for path in (staging / COMPANION).rglob("*") if path.is_file()]
         mine = _own_work(weights)  # also makes the others wait for the folders
-        for state in STATES:
-            files.append(staging / state / f"rank-{dist.get_rank():05}.safetensors")
-            _write_state(files[-1], state, weights, optimizer, mine)
-        for path in files:
-            flush(path)
-        described = from_all_ranks({str(path.relative_to(staging)): describe_file(path) for path in files})
+        with ThreadPoolExecutor() as pool:  # a file goes to the disk, and is summed, while the next is written
+            sums = {path: pool.submit(describe_file, path) for path in files}
+            flushes = [pool.submit(flush, path) for path in files]
+            for state in STATES:
+                path = staging / state / f"rank-{dist.get_rank():05}.safetensors"
+                _write_state(path, state, weights, optimizer, mine)
+                sums[path] = pool.submit(describe_file, path)
+                flushes.append(pool.submit(flush, path))
+        for done in flushes:
+            done.result()
+        described = from_all_ranks({str(path.relative_to(staging)): done.result() for path, done in sums.items()})
         if first:
             listing = {name: file for of_rank in described for name, file in of_rank.items()}
             manifest = {"version": VERSION, "optimizer_steps": optimizer.steps, "progress": progress, "files": listing}
             if lora or any(name.startswith((DRAFTER, VALUE_HEAD)) for name in weights.rules):
                 manifest["version"] = EXTENDED
-            write_json(staging / MANIFEST, manifest | ({"lora": _identity(lora, source)} if lora else {}))
+            write_json(staging / MANIFEST, manifest | (_describe_adapters(lora, source) if lora else {}))
             publish(staging, folder)
     except OSError as error:
         shutil.rmtree(staging, ignore_errors=True)
@@ -80,6 +86,10 @@ def load_checkpoint(
     if (found := saved.manifest.get("lora")) != (lora and _identity(lora, source)):
         kind = f"adapters of {found['adapters']}" if found else "a whole model"
         raise UserError(f"{folder} holds {kind}. Resume it with the same lora keys and the same model.path.")
+    if "base_checksum" in saved.manifest:  # release 0.1.0 wrote none
+        changed = dist.get_rank() == 0 and saved.manifest["base_checksum"] != source.checksum
+        if any(from_all_ranks(changed)):
+            raise UserError(f"{folder} holds adapters for other weights than those in {source.folder}. Set model.path.")
     if not lora and TrainingSource(folder).model != source.model:
         raise UserError(f"The checkpoint {folder} holds another architecture than {source.folder}.")
     for key, prefix in (("train.vision_tower", VISION), ("train.mtp_loss", MTP), ("algorithm.advantage", VALUE_HEAD)):
@@ -93,7 +103,7 @@ def load_checkpoint(
     return saved.manifest["progress"]
 
 
-def load_weights(source: Source, weights: Weights, optimizer: Optimizer, frozen_only: bool = False) -> None:
+def load_weights(source: Source, weights: Weights, optimizer: Optimizer | None, frozen_only: bool = False) -> None:
     """Fill the weights that the source has."""
     shards = [shard for shard in weights.shards if shard.rule.parameter not in weights.added]
     if shards := [shard for shard in shards if not (frozen_only and shard.weight.requires_grad)]:
@@ -101,12 +111,13 @@ def load_weights(source: Source, weights: Weights, optimizer: Optimizer, frozen_
         fill(shards, source.rows, optimizer)
 
 
-def fill(shards: Iterable[Shard], read: Reader, optimizer: Optimizer) -> None:
-    """The weights and their masters, which take the full precision of what is read."""
+def fill(shards: Iterable[Shard], read: Reader, optimizer: Optimizer | None) -> None:
+    """Fills the weights and their fp32 master weights, which take the full precision of what is read."""
     for shard in shards:
         for start, block in shard.read(read):
             shard.weight.data.view(-1)[start : start + block.numel()] = block.reshape(-1)
-            optimizer.assign(shard.weight, "master", block, start)
+            if optimizer:
+                optimizer.assign(shard.weight, "master", block, start)
 
 
 def load_moments(checkpoint: Checkpoint | TrainingSource, weights: Weights, optimizer: Optimizer) -> None:
@@ -119,6 +130,10 @@ def load_moments(checkpoint: Checkpoint | TrainingSource, weights: Weights, opti
 
 def _identity(lora: Lora, source: Source) -> dict[str, str]:
     return {"adapters": lora.description, "base": source.fingerprint()}
+
+
+def _describe_adapters(lora: Lora, source: Source) -> dict[str, Any]:
+    return {"lora": _identity(lora, source), "base_checksum": source.checksum, "alpha": lora.alpha}
 
 
 def _own_work(weights: Weights) -> list[Shard]:

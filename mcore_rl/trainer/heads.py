@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from mcore_rl.additions import require_mtp
 from mcore_rl.algorithms.loss import CrossEntropy
 from mcore_rl.bridges.families.blocks import value_head
 from mcore_rl.bridges.rules import Rule
 from mcore_rl.bridges.source import MTP, Source
+from mcore_rl.model.additions import require_mtp
 from mcore_rl.model.mtp import add_mtp
 from mcore_rl.model.value import ValueHead
 from mcore_rl.recipe import Recipe

@@ -11,12 +11,13 @@ from megatron.core import parallel_state
 from mcore_rl.bridges.architecture import Architecture
 from mcore_rl.data.packer import pack
 from mcore_rl.data.prefixes import WORTHWHILE, Forest, Prefixes
-from mcore_rl.data.sample import Picture, Sample
+from mcore_rl.data.sample import ImageSpan, Sample
 from mcore_rl.kernels.segments import Segments, to_device
-from mcore_rl.logs import log
+from mcore_rl.model.flops import training_flops
 from mcore_rl.model.pack import Balance, Pack
 from mcore_rl.model.rope import RotaryTables
 from mcore_rl.recipe import ParallelConfig, TrainConfig
+from mcore_rl.utils.logs import log
 
 
 @dataclass
@@ -30,7 +31,7 @@ class MicroBatch:
     """Those of them that this CP rank predicts, from `positions` among its tokens."""
     positions: torch.Tensor
     targets: torch.Tensor
-    pictures: list[Picture]
+    images: list[ImageSpan]
     """With their starts in the whole pack."""
     saved: int = 0
     """The tokens that its samples have in common, and that it does not repeat."""
@@ -58,8 +59,9 @@ class Batcher:
         self.model, self.parallel, self.budget, self.padded, self.device = model, parallel, budget, padded, device
         self.multiple = multiple * parallel.cp * (parallel.tp if parallel.sp else 1)
         self.rotary = RotaryTables(model, device)
-        quadratic = (model.flops([2]) - 2 * model.flops([1])) / 2
-        self.attention_share = quadratic / (model.flops([1]) - quadratic)
+        one, two = training_flops(model, [1]), training_flops(model, [2])
+        quadratic = (two - 2 * one) / 2
+        self.attention_share = quadratic / (one - quadratic)
 
     def __call__(
         self, samples: Sequence[Sample], balance_weight: float = 0.0, whole_episodes: bool = False
@@ -93,6 +95,10 @@ class Batcher:
 
         return [cache(partial(build, members)) for members in packs]
 
+    def empty(self) -> MicroBatch:
+        """Returns a micro-batch of padding, which keeps a pipeline moving at almost no cost."""
+        return self._build([], Prefixes([], None).forest([]), np.zeros(0, int), 0.0)
+
     def _prefixes(self, samples: Sequence[Sample]) -> Prefixes:
         wanted = self.train.share_prefixes
         found = Prefixes(samples, None if wanted is False else self.train.shortest_prefix)
@@ -109,13 +115,13 @@ class Batcher:
         total = int(segments.host_bounds[-1])
         tokens, positions = np.zeros(total, np.int64), np.zeros((3, total), np.int64)
         predictors, targets, numbers = ([np.zeros(0, np.int64)] for _ in range(3))
-        pictures: dict[int, Picture] = {}
+        images: dict[int, ImageSpan] = {}
         for sample, path, first in zip(samples, paths, firsts, strict=True):
             tokens[path], positions[:, path] = sample.tokens, sample.positions()
             predictors.append(path[:-1][sample.loss_mask[1:]])
             targets.append(sample.tokens[sample.loss_mask])
             numbers.append(first + np.arange(sample.num_targets))
-            pictures |= {path[one.start]: replace(one, start=int(path[one.start])) for one in sample.images}
+            images |= {path[one.start]: replace(one, start=int(path[one.start])) for one in sample.images}
 
         cos, sin = self.rotary(to_device(positions, self.device))
         balance = self._balance(segments, paths, token_weight) if token_weight else None
@@ -130,7 +136,7 @@ class Batcher:
             own=own,
             positions=to_device(places[own], self.device),
             targets=to_device(np.concatenate(targets)[own], self.device),
-            pictures=list(pictures.values()),
+            images=list(images.values()),
             saved=sum(map(len, samples)) - sum(forest.lengths),
         )
 

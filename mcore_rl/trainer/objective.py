@@ -12,15 +12,15 @@ from megatron.core import parallel_state
 from mcore_rl.algorithms.critic import value_loss
 from mcore_rl.algorithms.loss import CrossEntropy, Loss
 from mcore_rl.data.sample import Sample
+from mcore_rl.distributed.world import from_all_ranks
 from mcore_rl.kernels.segments import to_device
 from mcore_rl.model.head import HeadTask, Scores
 from mcore_rl.recipe.schema import CriticConfig
 from mcore_rl.trainer.microbatch import MicroBatch, episode_numbers
 from mcore_rl.trainer.outcome import Outcome
-from mcore_rl.trainer.world import from_all_ranks
 
 Own = slice | torch.Tensor
-ByScores = tuple[torch.Tensor, torch.Tensor | None]
+ScoreGradients = tuple[torch.Tensor, torch.Tensor | None]
 
 
 class Objective:
@@ -112,19 +112,19 @@ class Objective:
 
     def _gradient(
         self, weights: torch.Tensor, data: dict[str, torch.Tensor], run: slice, scores: Scores, own: Own = slice(None)
-    ) -> ByScores:
+    ) -> ScoreGradients:
         assert self.loss is not None
         with torch.enable_grad():
             inputs = [score.detach().requires_grad_() for score in scores]
             losses, others = self.loss(inputs[0], inputs[1], {name: values[run] for name, values in data.items()})
-            by_logprob, by_entropy = torch.autograd.grad((losses * weights[run]).sum(), inputs, allow_unused=True)
+            grad_logprob, grad_entropy = torch.autograd.grad((losses * weights[run]).sum(), inputs, allow_unused=True)
         self._report({**others, "loss": losses}, weights[run], own)
-        by_logprob = torch.zeros_like(scores.logprobs) if by_logprob is None else by_logprob
-        return by_logprob[own], None if by_entropy is None else by_entropy[own]
+        grad_logprob = torch.zeros_like(scores.logprobs) if grad_logprob is None else grad_logprob
+        return grad_logprob[own], None if grad_entropy is None else grad_entropy[own]
 
     def _gradient_over_samples(
         self, weights: torch.Tensor, data: dict[str, torch.Tensor], own: Own, run: slice, scores: Scores
-    ) -> ByScores:
+    ) -> ScoreGradients:
         """A sample may span CP ranks. Each computes the loss on the whole pack, and keeps its own part."""
         whole = weights.new_zeros(2, len(weights))
         whole[:, own] = torch.stack(scores)

@@ -41,7 +41,7 @@ class Optimizer:
             use_distributed_optimizer=True,
             overlap_param_gather=overlap,
         )
-        self.train = train
+        self.train, self._chunks = train, chunks
         self._megatron = get_megatron_optimizer(config, chunks, use_gloo_process_groups=False)
         self._adams: list[torch.optim.AdamW] = []
         self._shares: dict[torch.Tensor, _Share] = {}
@@ -60,6 +60,10 @@ class Optimizer:
         self._steps = steps
         for share in self._shares.values():
             share.adam["step"].fill_(steps)
+
+    def zero_gradients(self) -> None:
+        for chunk in self._chunks:
+            chunk.zero_grad_buffer()
 
     def step(self, lr: float, critic_lr: float = 0.0) -> float:
         """Returns the gradient's norm before clipping. If that is not finite, nothing changes."""

@@ -1,6 +1,6 @@
 """One model in training, spread over all ranks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
@@ -13,31 +13,36 @@ import torch.distributed as dist
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
-from mcore_rl.additions import choose_lora
-from mcore_rl.algorithms.loss import CrossEntropy, Loss
+from mcore_rl.algorithms.loss import CrossEntropy, FunctionLoss, Loss
 from mcore_rl.bridges.families.blocks import DRAFTER, value_head
 from mcore_rl.bridges.formats import open_model
 from mcore_rl.bridges.rules import plain_shapes
 from mcore_rl.bridges.source import Source
 from mcore_rl.data.sample import Sample
-from mcore_rl.errors import UserError
+from mcore_rl.distributed import world
+from mcore_rl.distributed.interrupt import Interrupt
+from mcore_rl.errors import Interrupted, UserError
 from mcore_rl.kernels.choice import describe_kernels
+from mcore_rl.model.additions import choose_lora
 from mcore_rl.model.build import build_chunks, megatron_config
 from mcore_rl.model.lora import add_adapters, switched_off
 from mcore_rl.model.mtp import sum_embedding_gradients
 from mcore_rl.patches import packed_batches
 from mcore_rl.recipe import Recipe
-from mcore_rl.trainer import world
+from mcore_rl.recipe.layout import check_fp8
 from mcore_rl.trainer.checkpoint import fill, load_checkpoint, load_weights, save_checkpoint
 from mcore_rl.trainer.export import export_adapter, export_model
+from mcore_rl.trainer.flops import flops_done, peak_flops
 from mcore_rl.trainer.heads import Heads, add_heads
 from mcore_rl.trainer.memory import Offloader, Reference, explaining_memory, inputs_on_host
 from mcore_rl.trainer.microbatch import Batcher, MicroBatch
 from mcore_rl.trainer.objective import Objective
 from mcore_rl.trainer.optimizer import Held, Optimizer
 from mcore_rl.trainer.outcome import Outcome
-from mcore_rl.trainer.sight import Sight
+from mcore_rl.trainer.provenance import describe_training
+from mcore_rl.trainer.vision import VisionInputs
 from mcore_rl.trainer.weights import NamedTensors, Weights
+from mcore_rl.utils.renamed import Moved
 
 
 class Trainer:
@@ -46,15 +51,26 @@ class Trainer:
     It reads the recipe's `model`, `parallel`, `train`, `lora`, `critic` and `data.layout`. A process has one at a time.
     """
 
+    interrupt: Interrupt | None = None
+    """Set on every rank, it lets a pass or an export be given up, with `Interrupted`, when a stop is requested."""
+    sight = Moved()
+
     @explaining_memory()
-    def __init__(self, recipe: Recipe, source: Source | None = None, checkpoint: Path | None = None) -> None:
-        """Start from `source`, by default the model at `model.path`, or resume it from `checkpoint`."""
+    def __init__(
+        self, recipe: Recipe, source: Source | None = None, checkpoint: Path | None = None, trainable: bool = True
+    ) -> None:
+        """Start from `source`, by default the model at `model.path`, or resume it from `checkpoint`.
+
+        Unless it is `trainable` it has no gradients and no optimizer, and can only score.
+        """
         self.recipe, self.source = recipe, source or open_model(recipe.model.path)
         if not dist.is_initialized():
             world.join()
         self.rank, self.device = dist.get_rank(), world.current_device()
         self.model, self.dtype = self.source.model, getattr(torch, recipe.model.dtype)
         self.parallel = world.layout_for_ranks(recipe.parallel, self.model, dist.get_world_size())
+        if recipe.model.fp8:
+            check_fp8(self.parallel.tp, self.model)
         world.start_megatron(self.parallel, recipe.train.seed)
 
         if recipe.model.backend == "te" and self.device.type != "cuda":
@@ -66,8 +82,8 @@ class Trainer:
 
         config = megatron_config(self.model, self.parallel, self.dtype, recipe.train.recompute, recipe.model.fp8)
         chunks = build_chunks(self.model, self.parallel, config, recipe.model.backend)
-        self.sight = Sight(recipe, self.source, self.device, self.parallel.sp and self.parallel.tp > 1)
-        self.sight.attach(chunks[0])
+        self.vision = VisionInputs(recipe, self.source, self.device, self.parallel.sp and self.parallel.tp > 1)
+        self.vision.attach(chunks[0])
         self.lora = choose_lora(recipe.lora, self.source.rules)
         self._adapters = [one for chunk in chunks for one in add_adapters(chunk, self.lora)] if self.lora else []
         added = add_heads(chunks, recipe, self.source) + (self.lora.rules if self.lora else [])
@@ -75,20 +91,32 @@ class Trainer:
         self._reference: Reference | None = None
         for shard in self.weights.shards:
             shard.weight.frozen = recipe.train.freeze_router and ".router." in shard.rule.parameter  # type: ignore
-        self._overlap = self.parallel.overlap and (self.parallel.dp or 1) * self.parallel.cp > 1
-        self._chunks = self._distribute(chunks, config)
-        self.optimizer = Optimizer(self._chunks, recipe.train, self.dtype, self._overlap)
-        load_weights(self.source, self.weights, self.optimizer, frozen_only=checkpoint is not None)
+        self._overlap = trainable and self.parallel.overlap and (self.parallel.dp or 1) * self.parallel.cp > 1
+        self._chunks = self._distribute(chunks, config) if trainable else chunks
+        self._optimizer = Optimizer(self._chunks, recipe.train, self.dtype, self._overlap) if trainable else None
+        self._micro_batches = 0
+        load_weights(self.source, self.weights, self._optimizer, frozen_only=checkpoint is not None)
         if checkpoint is None:
             new = [shard for shard in self.weights.shards if shard.rule.parameter in self.weights.added]
-            fill(new, self._initial, self.optimizer)
+            fill(new, self._initial, self._optimizer)
         else:
             self.load(checkpoint)
+
+    @property
+    def optimizer(self) -> Optimizer:
+        if self._optimizer is None:
+            raise ValueError("This Trainer was made with trainable=False, and can only score.")
+        return self._optimizer
+
+    @property
+    def peak_flops(self) -> float:
+        """The operations a second that all ranks' devices could do together."""
+        return peak_flops(self.device, self.dtype) * dist.get_world_size()
 
     def forward_backward(
         self,
         samples: Sequence[Sample],
-        loss: Loss | None = None,
+        loss: Loss | Callable[..., Any] | None = None,
         weights: Sequence[float] | None = None,
         temperature: float = 1.0,
     ) -> Outcome:
@@ -96,10 +124,11 @@ class Trainer:
 
         The loss is the sum over targets, each times its sample's weight. Without `weights` it is their mean.
         """
-        for chunk in self._chunks:
-            chunk.zero_grad_buffer()
+        self.optimizer.zero_gradients()
         balance = self.recipe.train.router_aux_loss if self.model.moe else 0.0
-        return self._run(samples, Objective(samples, temperature, loss or CrossEntropy(), weights), balance)
+        checked = loss or CrossEntropy()
+        checked = checked if isinstance(checked, CrossEntropy) else FunctionLoss(checked)
+        return self._run(samples, Objective(samples, temperature, checked, weights), balance)
 
     @torch.no_grad()
     def score(self, samples: Sequence[Sample], temperature: float = 1.0) -> Outcome:
@@ -120,7 +149,7 @@ class Trainer:
         """With LoRA the adapters are off, so that the base model needs no `set_reference`."""
         if not (self._reference or self.lora):
             raise ValueError("There is no reference. Call set_reference first.")
-        self._await_weights()
+        self._await_weights(start=True)
         with self._reference.swapped_in() if self._reference else nullcontext(), switched_off(self._adapters):
             return self.logprobs([replace(sample, routes=None) for sample in samples], temperature)
 
@@ -150,7 +179,8 @@ class Trainer:
 
     def export(self, folder: str | Path) -> None:
         """Write a Hugging Face folder with all of the source's tensors and files."""
-        export_model(Path(folder), self.export_weights("master"), self.source, self.dtype, self.lora)
+        self._describe()
+        export_model(Path(folder), self.export_weights("master"), self.source, self.dtype, self.lora, self.interrupt)
 
     def export_adapter(self, folder: str | Path) -> None:
         """Write the adapters, in fp32, as a folder that PEFT loads."""
@@ -161,6 +191,7 @@ class Trainer:
     def save(self, folder: str | Path, progress: dict[str, Any] | None = None) -> None:
         """Write a training checkpoint. `progress` is any JSON that `load` should return."""
         self._await_weights()
+        self._describe()
         save_checkpoint(Path(folder), self.weights, self.optimizer, self.source, self.dtype, progress or {}, self.lora)
 
     def load(self, folder: str | Path) -> dict[str, Any]:
@@ -187,6 +218,10 @@ class Trainer:
         buffers = [buffer for chunk in self._chunks for buffer in chunk.buffers + chunk.expert_parallel_buffers]
         return Offloader(self.optimizer.own_tensors(), [buffer.grad_data for buffer in buffers], self.device)
 
+    def _describe(self) -> None:
+        if self.rank == 0 and not self.source.replaced_files:
+            describe_training(self.source, self.recipe)
+
     def _initial(self, name: str, start: int, stop: int) -> torch.Tensor:
         if self.lora and name in self.lora.shapes:
             return self.lora.initial(name, start, stop, self.recipe.train.seed)
@@ -211,10 +246,14 @@ class Trainer:
         if self.recipe.train.mtp_loss:
             sum_embedding_gradients([chunk.module for chunk in chunks])
 
-    def _await_weights(self) -> None:
+    def _await_weights(self, start: bool = False) -> None:
+        """Waits for DDP's gathers. With `start`, also does those that the next forward pass would have begun.
+
+        A gather ends by copying into the parameters, so none may be left for a pass with other weights swapped in.
+        """
         for chunk in self._chunks if self._overlap else ():
             for group in chunk.bucket_groups + chunk.expert_parallel_bucket_groups:
-                if group.param_gather_handle is not None:
+                if start or group.param_gather_handle is not None:
                     group.finish_param_sync(skip_next_bucket_dispatch=True)
 
     @explaining_memory()
@@ -228,20 +267,34 @@ class Trainer:
         drafts = Objective.of_mtp(samples, mtp_weight) if mtp_weight else None
         get_forward_backward_func()(
             forward_step_func=partial(self._forward, Heads(self.recipe, objective, drafts)),
-            data_iterator=[(batch() for batch in batches) for _ in self._chunks],
+            data_iterator=[self._unless_interrupted(batches) for _ in self._chunks],
             model=self._chunks,
             num_microbatches=len(batches),
             seq_length=self.parallel.tp * self.parallel.cp,  # unused: the stages tell each other the shapes
             micro_batch_size=1,
             forward_only=objective.loss is None,
         )
+        self._micro_batches += len(batches)
+        if self.interrupt and not self.interrupt.allows(self._micro_batches):
+            raise Interrupted
         outcome = objective.outcome([batch() for batch in batches])
-        return replace(outcome, mtp_loss=drafts.outcome([]).loss if drafts else 0.0)
+        flops = flops_done(self.model, list(map(len, samples)), outcome.prefix_saved, bool(self.lora))
+        return replace(outcome, mtp_loss=drafts.outcome([]).loss if drafts else 0.0, flops=flops)
+
+    def _unless_interrupted(self, batches: Sequence[Callable[[], MicroBatch]]) -> Iterator[MicroBatch]:
+        for number, build in enumerate(batches, self._micro_batches + 1):
+            if not self.interrupt or self.interrupt.allows(number):
+                yield build()
+            elif self.parallel.pp > 1:  # the other stages are at other micro-batches, and the schedule has to end
+                yield self._batcher.empty()
+            else:
+                raise Interrupted
 
     def _forward(self, heads: Heads, batches: Iterator[MicroBatch], chunk: Any) -> tuple[torch.Tensor, Any]:
         batch = next(batches)
-        head = partial(heads, chunk.module, batch)
-        embedded = self.sight.embed(chunk.module, batch.tokens, batch.pictures)
+        model = chunk.module if self._optimizer else chunk  # DDP wraps it
+        head = partial(heads, model, batch)
+        embedded = self.vision.embed(model, batch.tokens, batch.images)
         with inputs_on_host(self.model.hidden_size) if self.recipe.train.recompute == "offload" else nullcontext():
             output = chunk(batch.tokens, None, None, embedded, packed_seq_params=batch.pack, output_processor=head)
         return output, lambda carrier: (carrier.clone(), 0, {})

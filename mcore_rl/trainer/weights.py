@@ -12,8 +12,8 @@ from mcore_rl.bridges.families.blocks import DRAFTER
 from mcore_rl.bridges.rules import Reader, Rule
 from mcore_rl.bridges.source import Source
 from mcore_rl.bridges.tensor_files import BUCKET_BYTES
+from mcore_rl.distributed.world import current_device, from_all_ranks
 from mcore_rl.model.build import global_parameters
-from mcore_rl.trainer.world import current_device, from_all_ranks
 
 EMBEDDING = "embedding.word_embeddings.weight"
 NamedTensors = Iterator[tuple[str, torch.Tensor]]

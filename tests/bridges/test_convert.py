@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 from mcore_rl.bridges import export, megatron_format, source, tensor_files
 from mcore_rl.cli import main
-from mcore_rl.reference import load_reference
+from mcore_rl.verify.reference import load_reference
 from tests.helpers import assert_identical, stored_tensors
 
 LAYER = "model.language_model.layers.0"
@@ -121,3 +121,26 @@ def test_the_pickled_index_of_a_checkpoint_runs_no_code(model, tmp_path):
     (tmp_path / "megatron" / ".metadata").write_bytes(pickle.dumps(MakesFolder()))
     assert main(["convert", str(tmp_path / "megatron"), str(tmp_path / "back")]) == 2
     assert not (tmp_path / "made").exists()
+
+
+def test_a_tied_head_that_differs_only_in_its_last_row_is_refused(model, tmp_path, capsys):
+    head = stored_tensors(model)["model.language_model.embed_tokens.weight"].clone()
+    head[-1, -1] += 1
+    rewrite(model, {"lm_head.weight": head})
+    assert main(["convert", str(model), str(tmp_path / "out")]) == 2
+    assert "lm_head.weight differs" in capsys.readouterr().err
+
+
+def test_tensors_under_a_wrong_prefix_are_shown(model, tmp_path, capsys):
+    save_file(
+        {f"_orig_mod.{name}": t.clone() for name, t in stored_tensors(model).items()}, model / "model.safetensors"
+    )
+    assert main(["convert", str(model), str(tmp_path / "out")]) == 2
+    assert "_orig_mod.m" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
+def test_a_git_lfs_pointer_in_a_model_is_named(model, tmp_path, capsys, name):
+    (model / name).write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12\n")
+    assert main(["convert", str(model), str(tmp_path / "out")]) == 2
+    assert "git lfs pull" in capsys.readouterr().err

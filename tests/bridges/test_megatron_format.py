@@ -18,9 +18,9 @@ def with_stock_modules(recipe, source):
     from megatron.core.transformer.mlp import MLPSubmodules
     from megatron.core.transformer.moe.experts import SequentialMLP
 
+    from mcore_rl.distributed import world
     from mcore_rl.model import build
     from mcore_rl.model.layers import Norm, NormLinear
-    from mcore_rl.trainer import world
 
     parallel = world.layout_for_ranks(recipe.parallel, source.model, torch.distributed.get_world_size())
     world.start_megatron(parallel, seed=0)

@@ -11,10 +11,10 @@ from mcore_rl.bridges.families import family_of, read_architecture
 from mcore_rl.bridges.naming import match_names
 from mcore_rl.bridges.rules import plain_shapes
 from mcore_rl.bridges.tensor_files import Spec
-from mcore_rl.launch import run_ranks
+from mcore_rl.distributed.launch import run_ranks
 from mcore_rl.recipe import ParallelConfig
 from mcore_rl.recipe.layout import resolve_layout
-from mcore_rl.reference import model_class, plain_tensors, quiet_transformers
+from mcore_rl.verify.reference import model_class, plain_tensors, quiet_transformers
 from tests.helpers import is_carried, shared
 
 LISTED = {"Qwen3.5-0.8B": 488, "Qwen3.5-9B": 775, "Qwen3.5-35B-A3B": 1811, "Qwen3.6-35B-A3B": 1045}
@@ -33,8 +33,8 @@ def listing(model):
 
 
 def shapes_on_meta(models):
+    from mcore_rl.distributed.world import start_megatron
     from mcore_rl.model.build import build_chunks, global_parameters, megatron_config
-    from mcore_rl.trainer.world import start_megatron
 
     start_megatron(ParallelConfig(), seed=0)
     shapes = {}

@@ -22,9 +22,9 @@ def calling(function):
 
 BAD = [
     ('{"messages": [', "broken JSON"),
-    ("// exported", "a comment"),
-    ("```jsonl", "a Markdown code fence"),
-    ('{"question": "Q", "answer": "A", }', "a comma after the last item"),
+    ("// exported", "at '// exported"),
+    ("```jsonl", "at '```jsonl"),
+    ('{"question": "Q", "answer": "A", }', "Expecting property name.*at '}"),
     ({"question": None, "answer": "A"}, "'question' is null"),
     ("[1, 2]", "not an object"),
     ('{"question": "Q", "answer": "A", "answer": "B"}', "repeated key"),

@@ -103,7 +103,7 @@ def test_lists_keep_their_order_and_globs_are_sorted(chats, renderer, data, tmp_
         ("a.json", b'[\n{"question": "Q", "answer": "A"},\n\n{"question": "Q"}]', r"line 4 \(row 2\): no assistant"),
         ("a.json", b'[\n{"question": "Q", "answer": "A"}', "cut short"),
         ("a.json", b'[\n{"question": "Q", "answer": "A"},', "broken JSON"),
-        ("a.json", b'[\n{"question": "Q",\n"answer": "A",\n}]', "line 4: .*a comma after the last item"),
+        ("a.json", b'[\n{"question": "Q",\n"answer": "A",\n}]', "line 4: .*Expecting property name.*at '}"),
         ("a.json", b"[" * 100_000, "64 levels"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -12,14 +12,14 @@ import pytest
 from PIL import Image
 
 from mcore_rl.data.dataset import load_chats, load_prompts
-from mcore_rl.data.images import Pictures
+from mcore_rl.data.images import ImageReader
 from mcore_rl.data.renderer import Renderer
-from mcore_rl.data.sample import Picture, Sample
+from mcore_rl.data.sample import ImageSpan, Sample
 from mcore_rl.errors import UserError
 from mcore_rl.recipe.schema import DataConfig
-from mcore_rl.reference import quiet_transformers
 from mcore_rl.toy.model import write_toy
 from mcore_rl.toy.tokenizer import TOKEN_IDS
+from mcore_rl.utils.hugging_face import quiet_transformers
 
 PAD = TOKEN_IDS["<|image_pad|>"]
 IMAGE = Image.fromarray(np.random.default_rng(0).integers(256, size=(70, 100, 3), dtype="u1"))
@@ -64,8 +64,8 @@ def test_a_file_is_found_however_its_accents_are_spelt(load, tmp_path, stored, n
 
 
 def test_positions_are_per_sample():
-    """Fault 6. The trainer's own positions are compared with transformers' in test_vision.py."""
-    sample = Sample(np.zeros(6), np.zeros(6), images=[Picture("", 1, 2, 2)])
+    """The trainer's own positions are compared with transformers' in test_vision.py."""
+    sample = Sample(np.zeros(6), np.zeros(6), images=[ImageSpan("", 1, 2, 2)])
     assert sample.positions().tolist() == [[0, 1, 1, 1, 1, 3], [0, 1, 1, 2, 2, 3], [0, 1, 2, 1, 2, 3]]
 
 
@@ -87,7 +87,7 @@ def test_every_form_gives_what_the_models_processor_gives(load, model, row, name
     expected = processor(text=[text], images=[IMAGE], return_tensors="pt")
     assert sample.tokens.tolist() == expected["input_ids"][0, : len(sample)].tolist()
     assert [(one.start, one.rows, one.columns) for one in sample.images] == [(sample.tokens.tolist().index(PAD), 2, 3)]
-    assert Pictures(model, 2**20).patches(sample.images)[0].equal(expected["pixel_values"])
+    assert ImageReader(model, 2**20).patches(sample.images)[0].equal(expected["pixel_values"])
     assert not sample.loss_mask[sample.tokens == PAD].any()
 
 
@@ -143,3 +143,10 @@ def test_no_cut_goes_through_an_image(load, side):
         assert len(sample) <= limit
         seen.add(len(sample.images))
     assert seen == {0, 1, 2}
+
+
+def test_an_answer_may_mention_the_image_marker(load, model):
+    row = {"prompt": "<image>How is it marked?", "completion": "By <image>.", "images": ["a.png"]}
+    (sample,) = load(row)
+    assert len(sample.images) == 1
+    assert Renderer.load(model, DataConfig()).decode(sample.tokens[sample.loss_mask]) == "By <image>."

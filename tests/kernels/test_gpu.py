@@ -12,7 +12,7 @@ from mcore_rl.kernels.choice import check_delta_rule
 from mcore_rl.kernels.segments import Segments
 from mcore_rl.patches.weight_gradients import add_weight_gradient
 
-gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+gpu = pytest.mark.gpu
 SEGMENTS = Segments((1, 3, 65, 300), torch.device("cuda"))
 FOREST = Segments((200, 1, 65, 3, 64, 2, 34), torch.device("cuda"), parents=(-1, -1, 0, 0, 1, 3, 5))
 both = pytest.mark.parametrize("segments", [SEGMENTS, FOREST], ids=["plain", "forest"])
@@ -38,7 +38,7 @@ def assert_near(function, inputs, *rest):
 @both
 @pytest.mark.parametrize(("flash_qla", "heads"), [("1", 16), ("1", 32), ("0", 16)], ids=["qla", "qla-grouped", "fla"])
 def test_delta_rule(segments, flash_qla, heads, monkeypatch):
-    """Fault 5. The decay is slow, so that much of a parent's gradient comes from its children."""
+    """The decay is slow, so that much of a parent's gradient comes from its children."""
     monkeypatch.setenv("FLA_FLASH_QLA", flash_qla)
     query, key = (F.normalize(random(369, 16, 128), dim=-1) for _ in range(2))
     gates = -0.01 * random(369, heads).float().abs(), random(369, heads).float().sigmoid()
@@ -90,14 +90,13 @@ def test_experts_of_which_some_get_no_token():
 
 @gpu
 def test_weight_gradients_are_not_rounded():
-    inputs, by_output, total = random(333, 64), random(333, 32), torch.ones(32, 64, device="cuda")
-    add_weight_gradient(inputs, by_output, total)
-    torch.testing.assert_close(total.double(), 1 + by_output.double().T @ inputs.double(), rtol=1e-4, atol=1e-4)
+    inputs, grad_output, total = random(333, 64), random(333, 32), torch.ones(32, 64, device="cuda")
+    add_weight_gradient(inputs, grad_output, total)
+    torch.testing.assert_close(total.double(), 1 + grad_output.double().T @ inputs.double(), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("triton", ["3.4.0", "3.6.0", "3.7.0"])
 def test_a_triton_with_wrong_gradients_on_hopper_is_named(triton):
-    """Fault 5."""
     with pytest.raises(UserError, match=f"Triton {triton}.*tilelang"):
         check_delta_rule((9, 0), triton, has_tilelang=False)
     for fine in (((9, 0), triton, True), ((8, 0), triton, False), ((9, 0), "3.7.1", False)):

@@ -11,9 +11,7 @@ from mcore_rl.kernels import norm, swiglu
 from mcore_rl.kernels.logits import Powers
 from tests.kernels.test_gpu import random
 
-hopper = pytest.mark.skipif(
-    not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0), reason="needs a Hopper GPU"
-)
+hopper = pytest.mark.gpu(hopper=True)
 
 
 def assert_near(tuned, reference):
@@ -93,8 +91,8 @@ def test_the_powers_of_the_logits(tokens, temperature, uses_entropy):
     ours = Powers(hidden, rows, targets, temperature)
     torch.testing.assert_close(ours.logprobs.double(), scores[0], rtol=0, atol=4e-3)
     torch.testing.assert_close(ours.entropy.double(), scores[1], rtol=0, atol=8e-3)
-    by_logits, factors = ours.gradient(by[0], by[1] if uses_entropy else None)
-    assert_near(by_logits if factors is None else by_logits * factors, expected)
+    grad_logits, factors = ours.gradient(by[0], by[1] if uses_entropy else None)
+    assert_near(grad_logits if factors is None else grad_logits * factors, expected)
 
     total = torch.ones(rows.shape, device="cuda")
     ours.add_weight_gradient(hidden, expected.bfloat16(), total)

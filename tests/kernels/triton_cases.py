@@ -198,7 +198,7 @@ def test_the_softmax_of_powers(uses_entropy):
     terms = powers.finish(hidden, rows, 1 / math.log(2), targets, values, parts)
     torch.testing.assert_close(terms[:2].double(), expected, rtol=1e-5, atol=5e-5)
     if uses_entropy:
-        by_z = powers.with_entropy(values, targets, torch.cat([terms, by]))
+        grad_z = powers.with_entropy(values, targets, torch.cat([terms, by]))
     else:
-        by_z = values * (-by[0] / terms[2])[:, None]
-    torch.testing.assert_close(by_z.double(), torch.autograd.grad(expected, z, by)[0], rtol=1e-3, atol=5e-5)
+        grad_z = values * (-by[0] / terms[2])[:, None]
+    torch.testing.assert_close(grad_z.double(), torch.autograd.grad(expected, z, by)[0], rtol=1e-3, atol=5e-5)

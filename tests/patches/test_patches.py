@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from mcore_rl.launch import run_ranks
+from mcore_rl.distributed.launch import run_ranks
 from mcore_rl.patches import flash_qla_lengths, gate_slicing, megatron_cpu, transformers_kernels
 from tests.helpers import assert_close, on_ranks
 from tests.training.ranks import build, one_pass, results_of
@@ -109,3 +109,43 @@ def test_flash_qlas_tables_are_made_from_the_hosts_lengths():
     assert indices.tolist() == [[0, 0], [1, 0], [2, 0], [2, 1], [3, 0], [3, 1], [3, 2]]
     assert (offsets.tolist(), total) == ([0, 1, 2, 4, 7], 7)
     assert indices.dtype == offsets.dtype == torch.int32
+
+
+def conversions_of_a_long_call(patched):
+    from vllm.tool_parsers import ToolParserManager
+
+    from mcore_rl.patches import whole_turn_parsing
+    from tests.rl.test_tools import parser_for, tokenizer, xml
+
+    parser, conversions = ToolParserManager.get_tool_parser("qwen3_xml")(tokenizer()), []
+    convert = parser._parser_engine._arg_converter
+    parser._parser_engine._arg_converter = lambda *arguments: (conversions.append(1), convert(*arguments))[1]
+    if patched:
+        whole_turn_parsing.apply(parser)
+    found = parser.extract_tool_calls(xml("f", **{f"x{n}": n for n in range(50)}), parser_for()._request)
+    return len(conversions), found.tool_calls[0].function.arguments
+
+
+def test_a_whole_turns_arguments_are_converted_once_and_not_for_each_piece():
+    (stock, expected), (patched, arguments) = (run_ranks(1, conversions_of_a_long_call, on) for on in (False, True))
+    assert patched <= 2 < 50 < stock
+    assert arguments == expected
+
+
+def alarms_noted(patched):
+    import contextvars
+    import signal
+    from concurrent.futures import ThreadPoolExecutor
+
+    from mcore_rl.patches import alarms_in_threads
+
+    if patched:
+        alarms_in_threads.apply()
+    alarms_in_threads.attempts.set(noted := [])
+    with ThreadPoolExecutor(1) as pool:
+        error = pool.submit(contextvars.copy_context().run, signal.signal, signal.SIGALRM, print).exception()
+    return type(error), len(noted)
+
+
+def test_an_alarm_that_a_thread_tries_to_set_is_noted():
+    assert [run_ranks(1, alarms_noted, on) for on in (False, True)] == [(ValueError, 0), (ValueError, 1)]

@@ -1,4 +1,3 @@
-import asyncio
 import json
 import os
 import signal
@@ -6,7 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import AsyncExitStack, suppress
+from contextlib import ExitStack, suppress
 from itertools import count, takewhile
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,9 +14,10 @@ from uuid import uuid4
 import psutil
 
 from mcore_rl.data.prompt import Prompt
+from mcore_rl.inference.engine import Sampling
 from mcore_rl.recipe import load_recipe
-from mcore_rl.rollout import cluster
-from mcore_rl.rollout.setup import check_run
+from mcore_rl.run.rl_setup import start_rl
+from mcore_rl.run.stopping import Stop
 
 HERE = Path(__file__).parent
 
@@ -32,7 +32,7 @@ class Command:
         command = [sys.executable, "-m", "mcore_rl", *map(str, arguments)]
         # A shell's background job ignores SIGINT, and would pass that on. A handler is not passed on.
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        self.process = subprocess.Popen(command, env=environment, stdout=self._log, stderr=self._log)
+        self.process = subprocess.Popen(command, env=environment, stdout=self._log, stderr=self._log, process_group=0)
 
     @property
     def output(self):
@@ -42,6 +42,10 @@ class Command:
         everyone = psutil.process_iter(["environ", "status"])
         marked = (one for one in everyone if (one.info["environ"] or {}).get("TEST_MARK") == self.mark)
         return [one for one in marked if one.info["status"] != psutil.STATUS_ZOMBIE]
+
+    def has_process(self, text):
+        with suppress(psutil.Error):
+            return any(text in " ".join(one.cmdline()) for one in self.processes())
 
     def until(self, condition):
         try:
@@ -60,8 +64,18 @@ class Command:
         assert self.process.returncode == status, self.output
         return self
 
+    def signal_all(self, number=signal.SIGTERM):
+        """As a scheduler does."""
+        for process in self.processes():
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+        return self
+
     def survivors(self):
-        return psutil.wait_procs(self.processes(), timeout=60)[1] and self.processes()
+        deadline = time.monotonic() + 15
+        while self.processes() and time.monotonic() < deadline:
+            time.sleep(0.2)
+        return self.processes()
 
 
 def lines(path):
@@ -72,21 +86,20 @@ def prompt(**fields):
     return Prompt(**{"row": 0, "origin": "rows.jsonl, line 1", "tokens": [1], "messages": []} | fields)
 
 
-def running(settings, gpus=0):
+def running(settings):
     """For a fixture: a run's trainer and engines, started but not stepped."""
-    setup = check_run(load_recipe(None, settings.split()), gpus)
-    setup.job.resume()
-    setup.job.folder.path.mkdir()
-    stack = AsyncExitStack()
-    with cluster.connected(None, gpus), asyncio.Runner() as runner:
-        trainers, engines, player = runner.run(stack.enter_async_context(setup.started()))
-        try:
-            yield SimpleNamespace(run=runner.run, job=setup.job, trainers=trainers, engines=engines, player=player)
-        finally:
-            runner.run(stack.aclose())
+    with ExitStack() as stack:
+        run = start_rl(load_recipe(None, settings.split()), Stop(), stack)
+        pool, inputs = run.sync.pool, run.run.inputs
+        parts = {"trainer": run.sync.trainer, "pool": pool, "sync": run.sync, "worker": run.worker}
+        yield SimpleNamespace(wait=pool.loop.wait, recipe=inputs.recipe, prompts=inputs.train, **parts)
+
+
+def play(rig, row=0, n=16, **sampling):
+    return rig.wait(rig.worker.group(rig.prompts[row], n, Sampling(**sampling), [row]))
 
 
 def in_trainer(rig, function):
     import ray
 
-    return ray.get(rig.trainers._ranks[0].__ray_call__.remote(function))
+    return ray.get(rig.trainer.actors[0]._ray.__ray_call__.remote(function))

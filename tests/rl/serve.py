@@ -4,8 +4,8 @@ import json
 import os
 import sys
 
+from mcore_rl.inference.vllm.engine import ENVIRONMENT, MEETING, OWNER
 from mcore_rl.patches import vllm_cpu
-from mcore_rl.rollout.engine import ENVIRONMENT, MEETING, OWNER
 
 if __name__ == "__main__":
     os.environ |= ENVIRONMENT | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "GLOO_SOCKET_IFNAME": "lo"}
@@ -14,7 +14,7 @@ if __name__ == "__main__":
     from vllm import LLM, SamplingParams
 
     options = {"max_model_len": 64, "kv_cache_memory_bytes": 2**26, "enforce_eager": True, "dtype": "bfloat16"}
-    llm = LLM(sys.argv[1], language_model_only=True, worker_cls="mcore_rl.rollout.worker.Worker", **options)
+    llm = LLM(sys.argv[1], language_model_only=True, worker_cls="mcore_rl.inference.vllm.worker.Worker", **options)
     (output,) = llm.generate({"prompt_token_ids": json.loads(sys.argv[2])}, SamplingParams(temperature=0, logprobs=0))
     (response,) = output.outputs
     print(json.dumps([list(response.token_ids), [next(iter(one.values())).logprob for one in response.logprobs]]))

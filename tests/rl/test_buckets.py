@@ -3,7 +3,7 @@ from itertools import repeat
 import pytest
 import torch
 
-from mcore_rl.rollout.sync.buckets import SyncError, Unpacker, fill
+from mcore_rl.inference.transfer.buckets import SyncError, Unpacker, fill
 
 TENSORS = {
     "small": torch.tensor([1.2345678]),
@@ -23,7 +23,6 @@ def transfer(sent, size=512, spoil=lambda bucket, pieces: pieces):
 
 @pytest.mark.parametrize("size", [256, 768, 1 << 20])
 def test_every_tensor_arrives_once_bit_for_bit(size):
-    """Faults 10 and 25."""
     received = transfer(TENSORS.items(), size)
     assert [name for name, _ in received] == list(TENSORS)
     assert all(torch.equal(tensor, TENSORS[name]) and tensor.dtype == TENSORS[name].dtype for name, tensor in received)

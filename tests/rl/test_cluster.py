@@ -1,6 +1,6 @@
 import os
 
-from mcore_rl.rollout import cluster
+from mcore_rl.distributed import cluster
 
 
 def test_one_process_starts_ray_twice_each_time_with_a_new_token():

@@ -5,9 +5,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mcore_rl.data.images import Pictures
+from mcore_rl.data.images import ImageReader
+from mcore_rl.inference.engine import Completion
+from mcore_rl.recipe import RolloutConfig
 from mcore_rl.rollout.conversation import Conversation
-from mcore_rl.rollout.engine import Completion
+from mcore_rl.rollout.parser import TurnParser
 from mcore_rl.toy.tokenizer import TOKEN_IDS
 from tests.rl.helpers import prompt
 
@@ -18,7 +20,10 @@ END = TOKEN_IDS["<|im_end|>"]
 def start(renderer, thinking):
     tokens = renderer.prompt_tokens(QUESTION, None, thinking)
     return Conversation(
-        renderer, Pictures(Path(), 4096), prompt(tokens=tokens, messages=QUESTION, enable_thinking=thinking)
+        renderer,
+        ImageReader(Path(), 4096),
+        TurnParser(renderer.tokenizer, RolloutConfig()),
+        prompt(tokens=tokens, messages=QUESTION, enable_thinking=thinking),
     )
 
 

@@ -1,6 +1,7 @@
 """One real trainer and one real vLLM under Ray, driven a call at a time."""
 
 import asyncio
+import copy
 import json
 import os
 from dataclasses import replace
@@ -10,14 +11,16 @@ import psutil
 import pytest
 import torch
 
+from mcore_rl.algorithms.update import PolicyUpdate
+from mcore_rl.data.order import RowOrder
 from mcore_rl.data.sample import Sample
 from mcore_rl.errors import RunError
-from mcore_rl.performance import Stopwatch
-from mcore_rl.policy_update import PolicyUpdate
-from mcore_rl.rollout.supply import Supply
+from mcore_rl.inference.engine import Sampling
+from mcore_rl.rollout.queue import RolloutQueue
 from mcore_rl.toy.model import toy_config, write_toy
 from mcore_rl.toy.tokenizer import TOKEN_IDS, VOCAB_SIZE
-from tests.rl.helpers import HERE, in_trainer, running
+from mcore_rl.utils.stopwatch import Stopwatch
+from tests.rl.helpers import HERE, in_trainer, play, running
 
 CODE = HERE / "user_code.py"
 LONG = np.random.default_rng(0).integers(256, size=700).tolist()
@@ -25,7 +28,7 @@ LONG = np.random.default_rng(0).integers(256, size=700).tolist()
 
 @pytest.fixture(scope="module")
 def rig(tmp_path_factory):
-    """A text-only MoE, which vLLM lacks. A bucket is smaller than one expert's tensor (fault 25)."""
+    """A text-only MoE, which vLLM lacks. A bucket is smaller than one expert's tensor."""
     folder = tmp_path_factory.mktemp("rig")
     config = toy_config(moe=True, tied=False, hidden_size=64)["text_config"]
     write_toy(folder / "model", config | {"architectures": ["Qwen3_5MoeForCausalLM"]}, noisy=True)
@@ -38,13 +41,13 @@ def rig(tmp_path_factory):
 
 
 def generate(rig, prompt, **sampling):
-    return rig.run(rig.engines.generate(0, prompt, {"max_tokens": 8, "seed": 1} | sampling))
+    return rig.wait(rig.pool.generate(0, prompt, Sampling(max_tokens=8, seed=1, **sampling)))
 
 
 def gap(rig, prompt, completion, temperature=1.0):
     tokens = [*prompt, *completion.tokens]
     sample = Sample(tokens, np.arange(len(tokens)) >= len(prompt), routes=completion.routes)
-    return np.abs(rig.run(rig.trainers.call("logprobs", [sample], temperature))[0] - completion.logprobs).mean()
+    return np.abs(rig.trainer.score([sample], temperature).logprobs[0] - completion.logprobs).mean()
 
 
 def disturb_weights(rig):
@@ -55,62 +58,63 @@ def disturb_weights(rig):
     in_trainer(rig, disturb)
 
 
+def restore_weights(rank):
+    from mcore_rl.trainer.checkpoint import load_weights
+
+    load_weights(rank.trainer.source, rank.trainer.weights, rank.trainer.optimizer)
+
+
 def groups(rig, count=3, n=4):
-    return [rig.run(rig.player.group(rig.job.train[row], n, {"temperature": 1.0}, [row])) for row in range(count)]
+    return [play(rig, row, n) for row in range(count)]
 
 
-def update(rig, episodes, **algorithm):
-    recipe = replace(rig.job.recipe, algorithm=replace(rig.job.recipe.algorithm, **algorithm))
-    watch = Stopwatch()
-    return rig.run(PolicyUpdate(replace(rig.job, recipe=recipe, step=1), rig.trainers, watch).run(episodes)), watch
+def update(rig, episodes, lr=1e-5, probe=(), **algorithm):
+    recipe, watch = rig.recipe, Stopwatch()
+    parts = replace(recipe.algorithm, **algorithm), recipe.rollout, recipe.train, watch
+    return PolicyUpdate(rig.trainer, lambda: {"grad_norm": rig.trainer.step(lr)}, *parts)(episodes, 1, probe), watch
 
 
 def test_both_sides_score_the_tempered_distribution(rig):
-    """Fault 22."""
     completion = generate(rig, LONG[:20], temperature=0.5)
     assert gap(rig, LONG[:20], completion, 0.5) < 0.05 < gap(rig, LONG[:20], completion, 1.0)
 
 
 def test_ids_without_a_token_do_no_harm(rig):
-    """Fault 21."""
     episodes = groups(rig, count=4, n=8)
     assert any((one.samples[0].tokens >= VOCAB_SIZE).any() for group in episodes for one in group)
     assert update(rig, episodes)[0]["rollout/logprob_diff_mean"] < 0.05
-    rig.run(rig.engines.push(1))
+    rig.sync.push(1)
 
 
 @pytest.mark.parametrize("end", ["<|im_end|>", "<|endoftext|>"])
 def test_either_end_token_stops_a_response_and_is_in_the_loss(rig, end):
-    """Fault 20."""
-    (episode,) = rig.run(rig.player.group(rig.job.train[0], 1, {"logit_bias": {TOKEN_IDS[end]: 100}}, [0]))
+    (episode,) = play(rig, n=1, logit_bias={TOKEN_IDS[end]: 100})
     (sample,) = episode.samples
     assert sample.tokens[sample.loss_mask].tolist() == [TOKEN_IDS[end]]
     assert (episode.truncated, episode.text) == (False, "")
 
 
 def test_no_cache_outlives_an_update(rig):
-    """Fault 26."""
     generate(rig, LONG)
     cached = generate(rig, LONG)
     assert cached.cached_tokens > 0
     assert gap(rig, LONG, cached) < 0.05
     disturb_weights(rig)
     assert gap(rig, LONG, cached) > 0.1
-    rig.run(rig.engines.push(2))
+    rig.sync.push(2)
     fresh = generate(rig, LONG)
     assert fresh.cached_tokens == 0
     assert gap(rig, LONG, fresh) < 0.05
 
 
 def test_no_advantage_gives_no_gradient_and_no_needless_work(rig):
-    """Fault 18."""
     episodes = groups(rig)
     for one in (one for group in episodes for one in group):
         one.score.value = 0.3
     metrics, watch = update(rig, episodes)
     assert (metrics["actor/grad_norm"], metrics["actor/trained_share"]) == (0, 1 / 12)
     assert set(watch.seconds) == {"update_actor"}
-    rig.run(rig.engines.push(3))
+    rig.sync.push(3)
 
 
 def test_leaving_out_flat_groups_changes_nothing(rig):
@@ -120,10 +124,7 @@ def test_leaving_out_flat_groups_changes_nothing(rig):
         episodes = groups(rig)
         for number, one in enumerate(one for group in episodes for one in group):
             one.score.value = number % 2 if number < 4 else 1
-        job = rig.job
-        rig.job = replace(job, recipe=replace(job.recipe, train=replace(job.recipe.train, lr=0.0)))
-        metrics, _ = update(rig, episodes, entropy_bonus=bonus)
-        rig.job = job
+        metrics, _ = update(rig, episodes, lr=0.0, entropy_bonus=bonus)
         norms.append(metrics["actor/grad_norm"])
         assert metrics["actor/trained_share"] == (1 if bonus else 1 / 3)
     assert norms[0] == pytest.approx(norms[1], rel=1e-4)
@@ -139,19 +140,18 @@ def test_leaving_out_flat_groups_changes_nothing(rig):
     ],
 )
 def test_each_algorithm_runs_only_the_passes_that_it_needs(rig, algorithm, passes):
-    rig.run(rig.trainers.all("read_reference", None))
+    rig.trainer.read_reference(None)
     before = in_trainer(rig, lambda rank: rank.trainer.optimizer.steps)
     metrics, watch = update(rig, groups(rig), **algorithm)
     assert set(watch.seconds) == passes | {"update_actor"}
     assert metrics["actor/grad_norm"] > 0
     updates = in_trainer(rig, lambda rank: rank.trainer.optimizer.steps) - before
     assert updates == algorithm.get("minibatches", 1) * algorithm.get("epochs", 1)
-    rig.run(rig.engines.push(4))
+    rig.sync.push(4)
 
 
 @pytest.mark.parametrize("spoilt", [np.nan, -30.0])
 def test_a_bad_gap_stops_the_run_before_any_update(rig, spoilt):
-    """Fault 24."""
     episodes = groups(rig)
     for one in (one for group in episodes for one in group):
         one.samples[0].target_data["rollout_logprobs"][0] = spoilt
@@ -161,22 +161,37 @@ def test_a_bad_gap_stops_the_run_before_any_update(rig, spoilt):
     assert in_trainer(rig, lambda rank: rank.trainer.optimizer.steps) == before
 
 
+def test_the_guard_tells_a_policys_drift_from_a_broken_sampler(rig):
+    stale = groups(rig)
+    for _ in range(4):
+        disturb_weights(rig)
+    rig.sync.push(5)
+    probe = rig.wait(rig.worker.probe(rig.prompts[3], [9]))
+    rig.recipe = replace(before := rig.recipe, rollout=replace(rig.recipe.rollout, max_logprob_diff=0.2))
+    try:
+        metrics, _ = update(rig, copy.deepcopy(stale), lr=0.0, probe=copy.deepcopy(probe))
+        assert metrics["rollout/logprob_diff_mean"] < 0.2 < metrics["rollout/logprob_drift_mean"]
+        for sample in probe:
+            sample.target_data["rollout_logprobs"] -= 1
+        with pytest.raises(RunError, match="max_logprob_diff"):
+            update(rig, stale, lr=0.0, probe=probe)
+    finally:
+        rig.recipe = before
+        in_trainer(rig, restore_weights)
+        rig.sync.push(5)
+
+
 @pytest.mark.parametrize("refills", [8, 0])
 def test_flat_groups_are_replaced_by_the_next_prompts(rig, refills):
-    recipe = rig.job.recipe
-    algorithm = replace(recipe.algorithm, filter_groups=True, max_refills=refills)
-    recipe = replace(recipe, algorithm=algorithm, rollout=replace(recipe.rollout, n=2))
-    job = replace(rig.job, recipe=recipe, order=replace(rig.job.order, position=8))
-    harvest = rig.run(Supply(job, rig.player).take(8))
-    assert len(harvest.trained) == 8
-    assert sorted(group[0].prompt.row for group in harvest.trained + harvest.filtered) == list(
-        range(job.order.position)
-    )
-    assert all(first.reward == second.reward for first, second in harvest.filtered)
+    algorithm = replace(rig.recipe.algorithm, filter_groups=True, max_refills=refills)
+    order, worker = RowOrder(40, False, 0), replace(rig.worker)
+    worker.config = replace(worker.config, n=2)
+    batch = RolloutQueue(worker, rig.prompts, order, 4, algorithm, Stopwatch()).take(order.take(8), 0)
+    assert len(batch.trained) == 8
+    assert sorted(group[0].prompt.row for group in batch.trained + batch.filtered) == list(range(order.position))
+    assert all(first.reward == second.reward for first, second in batch.filtered)
     assert (
-        bool(harvest.filtered)
-        == all(first.reward != second.reward for first, second in harvest.trained)
-        == bool(refills)
+        bool(batch.filtered) == all(first.reward != second.reward for first, second in batch.trained) == bool(refills)
     )
 
 
@@ -184,18 +199,18 @@ def test_a_dead_engine_is_replaced_and_its_request_redone(rig):
     import ray
 
     disturb_weights(rig)
-    rig.run(rig.engines.push(5))
-    actor = psutil.Process(ray.get(rig.engines._actors[0].__ray_call__.remote(lambda _: os.getpid())))
+    rig.sync.push(5)
+    actor = psutil.Process(ray.get(rig.pool.actors[0]._ray.__ray_call__.remote(lambda _: os.getpid())))
     children = actor.children(recursive=True)
 
     async def interrupted():
-        request = asyncio.create_task(rig.engines.generate(0, LONG[:9], {"max_tokens": 300}))
+        request = asyncio.create_task(rig.pool.generate(0, LONG[:9], Sampling(max_tokens=300)))
         await asyncio.sleep(0.2)
         actor.kill()
         return await request
 
-    completion = rig.run(interrupted())
-    assert (rig.engines.restarts, len(completion.tokens)) == (1, 300)
+    completion = rig.wait(interrupted())
+    assert (rig.pool.restarts, len(completion.tokens)) == (1, 300)
     assert gap(rig, LONG[:9], completion) < 0.05
     assert children and not [one for one in children if one.is_running() and one.status() != psutil.STATUS_ZOMBIE]
 
@@ -206,32 +221,34 @@ def withhold(rank):
 
 
 def corrupt(rank):
-    publish = rank._channel.publish
+    publish = rank.sender.channel.publish
 
     def flipped(slot, data):
         data[0] ^= 1
         publish(slot, data)
 
-    rank._channel.publish = flipped
+    rank.sender.channel.publish = flipped
 
 
 def mend(rank):
     vars(rank.trainer).pop("export_weights", None)
-    vars(rank._channel).pop("publish", None)
+    vars(rank.sender.channel).pop("publish", None)
 
 
 @pytest.mark.parametrize(("fault", "message"), [(withhold, r"not arrive.*experts\.3\.up"), (corrupt, "was corrupted")])
 def test_a_faulty_push_is_caught_though_no_weight_has_changed(rig, fault, message):
     in_trainer(rig, fault)
     with pytest.raises(RunError, match=message):
-        rig.run(rig.engines.push(6))
+        rig.sync.push(6)
     in_trainer(rig, mend)
 
 
 def test_a_name_that_vllm_drops_in_silence_is_caught(rig):
+    import ray
+
     name = "model.layers.1.mlp.experts.2.down_proj.weight"
-    link = rig.engines._link
-    link._model.renamed[name] = link._model.renamed[name].replace("experts.2", "experts.99")
-    rig.run(link.open(rig.engines._actors))
+    misspelt = {name: "model.language_model.layers.1.mlp.experts.99.down_proj.weight"}
+    ray.get(rig.pool.actors[0]._ray.__ray_call__.remote(lambda engine: engine._tensors["renamed"].update(misspelt)))
+    rig.wait(rig.sync.weights.open(rig.pool.engines))
     with pytest.raises(RunError, match="were not set"):
-        rig.run(rig.engines.push(7))
+        rig.sync.push(7)

@@ -6,15 +6,15 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
-import torch
 
 from mcore_rl.algorithms.policy_loss import PolicyLoss
 from mcore_rl.recipe.schema import AlgorithmConfig
 from mcore_rl.toy.model import toy_config, write_toy
+from tests.rl import helpers
 from tests.rl.helpers import in_trainer, running
 from tests.rl.test_images import EXAMPLES, gap
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.gpu
 HEADS = {"num_attention_heads": 8, "head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 16}
 
 
@@ -29,40 +29,35 @@ def started(folder, settings):
     common = f"""model.path={folder}/toy data.train={folder}/text.jsonl output={folder}/rl data.cache_dir={folder}
         data.max_length=256 rollout.max_new_tokens=32 reward.function=none rollout.cuda_graphs=false
         rollout.gpu_memory=0.03 rollout.max_sequences=32 rollout.engine_args.kv_cache_memory_bytes=1000000000"""
-    yield from running(f"{common} {settings}", gpus=1)
+    yield from running(f"{common} {settings}")
 
 
 def play(rig, temperature=1.0):
-    return [
-        one.samples[0] for one in rig.run(rig.player.group(rig.job.train[0], 16, {"temperature": temperature}, [0]))
-    ]
+    return [one.samples[0] for one in helpers.play(rig, temperature=temperature)]
 
 
 def while_asleep(rig, function):
-    async def lend():
-        async with rig.engines.lent_to_trainer():
-            in_trainer(rig, function)
-            await rig.engines.push(rig.engines.version + 1)
-
-    rig.run(lend())
+    with rig.sync.trainers_turn():
+        in_trainer(rig, function)
+        rig.sync.push(rig.pool.version + 1)
 
 
 def test_a_frozen_tower_outlives_sleep_and_its_features_do_not(tmp_path):
-    """Faults 24 and 26, with weights that pass through host memory and an optimizer that leaves the GPU."""
+    """The weights pass through host memory, and the optimizer leaves the GPU."""
     settings = f"data.train={tmp_path}/rl.jsonl rollout.transport=host rollout.offload=true"
     with started(tmp_path, settings) as rig:
         stale = play(rig)
         while_asleep(rig, lambda rank: None)
         assert gap(rig, play(rig)) < 0.05
-        while_asleep(rig, lambda rank: rank.trainer.sight.tower.merger.linear_fc2.weight.data.mul_(-20).shape)
+        while_asleep(rig, lambda rank: rank.trainer.vision.tower.merger.linear_fc2.weight.data.mul_(-20).shape)
         assert gap(rig, play(rig)) < min(0.05, gap(rig, stale) / 3)
 
 
-def test_the_drafter_follows_the_trainer(tmp_path):
+def test_the_mtp_head_in_vllm_follows_the_trainer(tmp_path):
     """Over NCCL. The head learns the policy's own greedy text, so vLLM comes to accept its drafts."""
     with started(tmp_path, "rollout.draft_tokens=1 train.mtp_loss=1 rollout.transport=broadcast") as rig:
         greedy = play(rig, 0.0)
-        before = rig.run(rig.engines.metrics())["rollout/draft_acceptance"]
+        before = rig.wait(rig.pool.metrics())["rollout/draft_acceptance"]
 
         def learn(rank):
             for sample in greedy:
@@ -73,7 +68,7 @@ def test_the_drafter_follows_the_trainer(tmp_path):
 
         while_asleep(rig, learn)
         play(rig, 0.0)
-        after = rig.run(rig.engines.metrics())["rollout/draft_acceptance"]
+        after = rig.wait(rig.pool.metrics())["rollout/draft_acceptance"]
         print(f"Accepted drafts: {before:.3f}, then {after:.3f}")
         assert after > before + 0.4
         assert gap(rig, play(rig)) < 0.05

@@ -1,5 +1,6 @@
 """Images through the real trainer and vLLM."""
 
+import asyncio
 import subprocess
 import sys
 from dataclasses import replace
@@ -7,9 +8,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from mcore_rl.inference.engine import Sampling
 from mcore_rl.toy.model import toy_config, write_toy
 from tests.helpers import stored_tensors
-from tests.rl.helpers import HERE, Command, in_trainer, lines, running
+from tests.rl.helpers import HERE, Command, in_trainer, lines, play, running
 
 EXAMPLES = HERE.parents[1] / "examples"
 
@@ -30,19 +32,15 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def rig(folder):
-    """The tower is frozen here, so it reaches vLLM beside the trained weights (fault 24)."""
+    """The tower is frozen here, so it reaches vLLM beside the trained weights."""
     settings = f"""model.path={folder}/sft/hf model.dtype=float32 data.train={folder}/rl.jsonl output={folder}/rl
         data.cache_dir={folder} data.max_length=256 rollout.max_new_tokens=64 rollout.max_turns=2 reward.function=none
         rollout.environment={EXAMPLES}/pictures.py:Cards"""
     yield from running(settings)
 
 
-def play(rig):
-    return rig.run(rig.player.group(rig.job.train[0], 16, {"temperature": 1.0}, [0]))
-
-
 def gap(rig, samples):
-    ours = np.concatenate(rig.run(rig.trainers.call("logprobs", samples)))
+    ours = np.concatenate(rig.trainer.score(samples).logprobs)
     return np.abs(ours - np.concatenate([one.target_data["rollout_logprobs"] for one in samples])).mean()
 
 
@@ -64,12 +62,35 @@ def test_sampler_and_trainer_agree_across_turns_with_images(rig):
 
 @pytest.mark.full
 def test_an_images_features_do_not_outlive_an_update(rig):
-    """Fault 26."""
 
     def negate(rank):
-        rank.trainer.sight.tower.merger.linear_fc2.weight.data *= -20
+        rank.trainer.vision.tower.merger.linear_fc2.weight.data *= -20
 
     stale = [episode.samples[0] for episode in play(rig)]
     in_trainer(rig, negate)
-    rig.run(rig.engines.push(1))
+    rig.sync.push(1)
     assert gap(rig, [episode.samples[0] for episode in play(rig)]) < min(0.05, gap(rig, stale) / 3)
+
+
+@pytest.mark.full
+def test_requests_with_images_may_arrive_during_a_push(rig):
+    async def keep_asking(stop):
+        while not stop.is_set():
+            await rig.worker.group(rig.prompts[0], 1, Sampling(), [0])
+
+    async def push_meanwhile():
+        stop = asyncio.Event()
+        asking = [asyncio.create_task(keep_asking(stop)) for _ in range(4)]
+        for _ in range(8):
+            for delay in (0, 0.002, 0.01):
+                rig.pool.loop.asyncio.call_later(delay, lambda: asking.append(asyncio.create_task(once())))
+            async with rig.pool.weights_lock:
+                await rig.pool.push(rig.sync.weights)
+        stop.set()
+        await asyncio.gather(*asking)
+
+    def once():
+        return rig.worker.group(rig.prompts[0], 1, Sampling(), [0])
+
+    rig.wait(push_meanwhile())
+    assert rig.pool.restarts == 0

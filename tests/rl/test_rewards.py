@@ -1,5 +1,7 @@
 import asyncio
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from mcore_rl.errors import RunError, UserError
@@ -11,11 +13,11 @@ from tests.rl.helpers import HERE, prompt
 FILE = HERE / "user_code.py"
 
 
-def score(texts, source="default", truth="ab", **config):
+def score(texts, source="default", truth="ab", extra_info=None, **config):
     async def run():
         responses = [asyncio.Future() for _ in texts]
         for future, text in zip(responses, texts, strict=True):
-            fields = {"data_source": source, "ground_truth": truth, "extra_info": {}, "prompt_str": ""}
+            fields = {"data_source": source, "ground_truth": truth, "extra_info": extra_info or {}, "prompt_str": ""}
             future.set_result(fields | {"solution_str": text})
         scorer = Scorer(RewardConfig(**config))
         try:
@@ -41,7 +43,6 @@ def test_gsm8k(response, expected):
 
 
 def test_the_format_reward_knows_that_the_prompt_opened_the_think_block(renderer):
-    """Fault 19."""
     thinking, plain = (
         renderer.decode(renderer.prompt_tokens([{"role": "user", "content": "?"}], None, on)) for on in (True, False)
     )
@@ -95,3 +96,19 @@ def test_a_wrong_name_is_refused(function, message):
 def test_a_row_without_an_answer_is_refused():
     with pytest.raises(UserError, match=r"rows\.jsonl, line 1.*no ground truth"):
         Scorer(RewardConfig()).check([prompt()])
+
+
+def test_a_users_reward_may_call_math_verify_and_catch_its_errors():
+    scores = score(["0.5", "0.7"], truth="$1/2$", function=f"{FILE}:with_math_verify")
+    assert [(one.value, one.failure) for one in scores] == [(1, None), (0, None)]
+
+
+def test_a_time_out_also_ends_what_the_reward_had_started(tmp_path):
+    settings = {"function": f"{FILE}:leaves_a_child", "processes": True, "timeout": 2, "on_error": "zero"}
+    assert "took more than" in score(["a"], extra_info={"note": str(tmp_path / "pid")}, **settings)[0].failure
+    with suppress(psutil.NoSuchProcess):
+        assert psutil.Process(int((tmp_path / "pid").read_text())).status() == psutil.STATUS_ZOMBIE
+
+
+def test_a_function_that_takes_any_keyword_gets_no_new_ones():
+    assert score(["ab"], function=f"{FILE}:passes_everything_on")[0].value == 2

@@ -14,11 +14,11 @@ import torch
 import yaml
 
 from mcore_rl.data.order import RowOrder
-from mcore_rl.reference import quiet_transformers
-from mcore_rl.rollout.cluster import LOOPBACK, QUIET, is_loopback
+from mcore_rl.distributed.cluster import LOOPBACK, QUIET, is_loopback
 from mcore_rl.toy.model import toy_config, write_toy
 from mcore_rl.toy.task import LEARNER, recipes, write_task
 from mcore_rl.toy.tokenizer import CHAT_TEMPLATE
+from mcore_rl.utils.hugging_face import quiet_transformers
 from tests.helpers import assert_identical, stored_tensors
 from tests.rl.helpers import HERE, Command, lines
 
@@ -160,7 +160,7 @@ def test_no_process_is_left_behind(demo, tmp_path, ending):
         command.process.send_signal(signal.SIGINT)
         command.finish(130)
     else:
-        (trainer,) = (one for one in command.processes() if "ray::Rank" in " ".join(one.cmdline()))
+        (trainer,) = (one for one in command.processes() if "ray::SendingRank" in " ".join(one.cmdline()))
         trainer.kill()
         assert "A trainer process died" in command.finish(1).output
     assert not command.survivors()

@@ -1,17 +1,25 @@
 import asyncio
+import tempfile
 import time
+from enum import Enum, IntEnum
+from functools import cache
+from pathlib import Path
 
 import pytest
 from aiohttp import web
 from PIL import Image
 
+from mcore_rl.data.renderer import Renderer
 from mcore_rl.errors import UserError
+from mcore_rl.recipe import load_recipe
 from mcore_rl.recipe.schema import RolloutConfig
+from mcore_rl.rollout.parser import Call, TurnParser
 from mcore_rl.rollout.tools.calculator import calculator
-from mcore_rl.rollout.tools.parsing import Call, parse_calls
 from mcore_rl.rollout.tools.sandbox import Sandbox
 from mcore_rl.rollout.tools.tool import FunctionTool
 from mcore_rl.rollout.tools.toolbox import Toolbox, load_tools
+from mcore_rl.toy.tokenizer import write_tokenizer
+from tests.helpers import shared
 from tests.rl.helpers import prompt
 
 
@@ -25,8 +33,20 @@ def xml(name, /, **arguments):
     return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
 
 
+@cache
+def tokenizer():
+    with tempfile.TemporaryDirectory() as folder:
+        write_tokenizer(Path(folder))
+        return Renderer.load(Path(folder), load_recipe().data).tokenizer
+
+
+def parser_for(*schemas, **config):
+    return TurnParser(tokenizer(), RolloutConfig(**config), schemas)
+
+
 async def answer(tools, text, row=None, **config):
-    box = Toolbox([FunctionTool(one) if callable(one) else one for one in tools], RolloutConfig(**config))
+    tools = [FunctionTool(one) if callable(one) else one for one in tools]
+    box = Toolbox(tools, RolloutConfig(**config), parser_for(*(tool.schema for tool in tools), **config))
     await box.reset(row or prompt())
     step = await box.step(text)
     return [message["content"] for message in step.messages], {key: n for key, n in step.counts.items() if n}
@@ -37,13 +57,116 @@ def test_what_the_template_writes_parses_back_with_its_types(renderer):
     arguments = {"city": "1984", "nights": 2, "price": 9.5, "late": True, "guests": ["A\nB", "C"]}
     turn = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "book", "arguments": arguments}}]}
     text = renderer.render([{"role": "user", "content": "?"}, turn]).rpartition("</think>")[2]
-    assert parse_calls(text, {"book": schema}) == [Call("book", arguments)]
+    assert parser_for(schema).calls(text)[1] == [Call("book", arguments)]
     assert schema["function"]["parameters"]["required"] == ["city", "nights", "price"]
 
 
 def test_the_json_form():
     text = '<tool_call>\n{"name": "calculator", "arguments": {"expression": "6*7"}}\n</tool_call>'
-    assert asyncio.run(answer([calculator], text)) == (["42"], {"tool_calls": 1})
+    assert asyncio.run(answer([calculator], text, tool_parser="hermes")) == (["42"], {"tool_calls": 1})
+
+
+@pytest.mark.parametrize("template", ["qwen3", "qwen3_5_think"])
+def test_a_published_template_gets_the_parser_that_reads_its_calls(tmp_path, template):
+    write_tokenizer(tmp_path)
+    data = load_recipe(None, [f"data.chat_template={shared(f'chat_templates/{template}.jinja')}"]).data
+    renderer, schema = Renderer.load(tmp_path, data), FunctionTool(book).schema
+    arguments = {"city": "7", "nights": 2, "price": 9.5, "late": True, "guests": None}
+    turn = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "book", "arguments": arguments}}]}
+    text = (
+        renderer.render([{"role": "user", "content": "?"}, turn]).rpartition("</think>")[2].partition("<|im_end|>")[0]
+    )
+    assert TurnParser(renderer.tokenizer, RolloutConfig(), [schema]).calls(text)[1] == [Call("book", arguments)]
+
+
+class Colour(Enum):
+    RED = "red"
+
+
+class Size(IntEnum):
+    SMALL = 1
+
+
+def paint(colour: Colour, size: Size | None = None) -> str:
+    """Paint.
+
+    Args:
+        colour: Which.
+        size: How much.
+    """
+    return f"{colour.name} {size.name}"
+
+
+def paint_undocumented(colour: Colour, size: Size | None = None) -> str:
+    return paint(colour, size)
+
+
+@pytest.mark.parametrize("function", [paint, paint_undocumented])
+def test_an_enum_argument_is_described_and_read(function):
+    assert asyncio.run(answer([function], xml(function.__name__, colour="red", size=1)))[0] == ["RED SMALL"]
+    assert FunctionTool(function).schema["function"]["parameters"]["properties"]["colour"]["enum"] == ["red"]
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"oneOf": [{"type": "integer"}, {"type": "boolean"}]}, "3", 3),
+        ({"enum": [1, 2]}, "2", 2),
+        ({"type": "string"}, "2", "2"),
+        ({"$ref": "#/$defs/count"}, "2", 2),
+        ({"type": "integer", "nullable": True}, "None", None),
+        ({"type": "array"}, "['a']", ["a"]),
+        ({"type": "int"}, "2", 2),
+        ({"$ref": "#/$defs/absent"}, "2", "2"),
+    ],
+)
+def test_an_argument_has_the_type_of_its_schema(schema, text, value):
+    parameters = {"type": "object", "properties": {"x": schema}, "$defs": {"count": {"type": "integer"}}}
+    parser = parser_for({"type": "function", "function": {"name": "f", "parameters": parameters}})
+    assert parser.calls(xml("f", x=text))[1] == [Call("f", {"x": value})]
+
+
+@pytest.mark.parametrize("after", ["", "\n</think>\n\nDone"])
+def test_a_call_ends_the_reasoning_as_it_does_in_serving(after):
+    parser = parser_for(FunctionTool(calculator).schema)
+    reasoning, rest = parser.split("Let me see.\n" + xml("calculator", expression="6*7") + after, thinking=True)
+    assert (reasoning, parser.calls(rest)[1]) == ("Let me see.", [Call("calculator", {"expression": "6*7"})])
+
+
+def test_a_call_without_its_closing_tag_runs_as_it_does_in_serving():
+    assert asyncio.run(answer([calculator], xml("calculator", expression="6*7").removesuffix("</tool_call>")))[0] == [
+        "42"
+    ]
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize("tag", ["<parameter=x>", "<parameter="])
+def test_a_flood_of_tags_does_not_stall_the_run(tag):
+    text = f"<tool_call>\n<function=calculator>\n{tag * 64_000}</function>\n</tool_call>"
+    assert asyncio.run(answer([calculator], text))[1]["tool_calls"] == 1
+
+
+def test_a_call_that_was_cut_short_is_not_run():
+    box = Toolbox([FunctionTool(calculator)], RolloutConfig(), parser_for())
+    assert asyncio.run(box.step(xml("calculator", expression="6*7"), truncated=True)).messages == []
+
+
+def check(answer: str) -> bool:
+    from math_verify import parse, verify
+
+    try:
+        return verify(parse("$1/2$"), parse(answer))
+    except Exception:
+        return False
+
+
+def test_a_tool_may_use_math_verify():
+    assert asyncio.run(answer([check], xml("check", answer="0.5")))[0] == ["true"]
+
+
+def test_a_parser_that_vllm_lacks_is_refused():
+    with pytest.raises(UserError, match="Did you mean hermes"):
+        parser_for(tool_parser="hermez")
 
 
 def stall() -> str:
@@ -54,8 +177,7 @@ def stall() -> str:
     ("text", "reply", "count"),
     [
         ("<tool_call>{oops</tool_call>", "malformed", "malformed_calls"),
-        (xml("book")[:-3], "</tool_call> is missing", "malformed_calls"),
-        (xml("book", city="x", nights="two", price=1), "nights must be of type integer", "malformed_calls"),
+        (xml("book", city="x", nights="two", price=1), "valid integer", "tool_errors"),
         (xml("search"), "no tool search", "unknown_tools"),
         (xml("book", city="x"), "nights", "tool_errors"),
         (xml("calculator", expression="1/0"), "ZeroDivisionError", "tool_errors"),

@@ -1,7 +1,12 @@
 """What a user would put in files of their own."""
 
 import asyncio
+import os
+import subprocess
+import sys
 import time
+from contextlib import suppress
+from pathlib import Path
 
 from mcore_rl.rollout.environment import Environment, Step
 
@@ -59,3 +64,61 @@ class AskAgain(Environment):
     async def step(self, text):
         self.turns += 1
         return Step([{"role": "user", "content": "Again"}] if self.turns < 2 else [], reward=0.25, counts={"steps": 1})
+
+
+def with_math_verify(solution_str, ground_truth):
+    from math_verify import parse, verify
+
+    try:
+        return float(verify(parse(ground_truth), parse(solution_str)))
+    except Exception:
+        return 0.0
+
+
+def leaves_a_child(solution_str, extra_info):
+    child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+    Path(extra_info["note"]).write_text(str(child.pid))
+    child.wait()
+
+
+def sees_turns(solution_str, messages, last_turn, truncated):
+    roles = "".join(message["role"][0] for message in messages)
+    return {"score": 0, roles: 1, f"last {last_turn}": 1, "truncated": truncated, "whole": "tool" in solution_str}
+
+
+def passes_everything_on(**arguments):
+    return compute_score(**{name: value for name, value in arguments.items() if name != "prompt_str"})
+
+
+class Troubled(Environment):
+    """A row's `trouble` says how its episodes go wrong."""
+
+    async def reset(self, prompt):
+        trouble = prompt.extra_info.get("trouble")
+        if mark := prompt.extra_info.get("mark"):
+            Path(mark).touch()
+        if trouble == "awaits":
+            await asyncio.Event().wait()
+        elif trouble == "blocks":
+            time.sleep(3600)
+        elif trouble == "thread":
+            await asyncio.to_thread(time.sleep, 3600)
+        elif trouble == "raises":
+            raise KeyError("no such room")
+        while trouble == "resists":
+            with suppress(BaseException):
+                await asyncio.sleep(3600)
+
+
+class Gated(Environment):
+    """While the file that GATE names exists, all but the first OPEN_FOR episodes hang."""
+
+    resets = 0
+
+    async def reset(self, prompt):
+        Gated.resets += 1
+        if Gated.resets > int(os.environ["OPEN_FOR"]) and Path(os.environ["GATE"]).exists():
+            Path(os.environ["GATE"] + ".reached").touch()
+            if os.environ.get("HANG") == "blocks":
+                time.sleep(3600)
+            await asyncio.to_thread(subprocess.run, "sleep 600 & sleep 600", shell=True)

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from mcore_rl.cli import main
-from mcore_rl.launch import run_ranks
+from mcore_rl.distributed.launch import run_ranks
 from tests.helpers import overrides
 
 

@@ -10,10 +10,10 @@ import torch
 from mcore_rl.algorithms.policy_loss import PolicyLoss
 from mcore_rl.data.sample import Sample
 from mcore_rl.recipe.schema import AlgorithmConfig
-from mcore_rl.reference import load_reference, plain_tensors, reference_logprobs
+from mcore_rl.verify.reference import load_reference, plain_tensors, reference_logprobs
 from tests.helpers import arrays, assert_close, on_ranks
 from tests.training.ranks import build, one_pass
-from tests.training.reference import SAMPLES
+from tests.training.reference import SAMPLES, expected_pass
 
 
 class GivenLosses:
@@ -71,3 +71,16 @@ def test_a_loss_over_episodes_equals_its_formula(toys, layout):
     loss = PolicyLoss(AlgorithmConfig(loss="gspo"))
     settings = f"{layout} train.tokens_per_microbatch=70"
     assert_close(on_ranks(one_pass, toys("short"), settings, samples, loss, weights, 0.8), expected)
+
+
+def negated(logprobs, entropy, data):
+    return -logprobs
+
+
+def negated_with_entropy(logprobs, entropy, data):
+    return -logprobs, {"entropy": entropy}
+
+
+@pytest.mark.parametrize("function", [negated, negated_with_entropy])
+def test_a_plain_function_is_a_loss(toys, function):
+    assert_close(on_ranks(one_pass, toys("short"), "", SAMPLES, function), expected_pass(toys("short")))

@@ -8,7 +8,7 @@ import torch
 
 from mcore_rl.bridges.formats import open_model
 from mcore_rl.toy.model import write_toy
-from mcore_rl.verify import random_samples
+from mcore_rl.verify.compare import random_samples
 from tests.helpers import CONFIGS, arrays, assert_close, on_ranks
 from tests.training.ranks import build, results_of
 from tests.training.reference import SAMPLES, expected_pass
@@ -78,7 +78,7 @@ def test_offloading_and_saving_meanwhile_change_no_bit(toys, tmp_path, layout):
 
 def peak_bytes_kept(recipe):
     """The most that autograd holds at once on any rank, apart from the weights."""
-    from mcore_rl.trainer.world import from_all_ranks
+    from mcore_rl.distributed.world import from_all_ranks
 
     trainer, alive, totals = build(recipe), weakref.WeakSet(), [0]
     weights = {shard.weight.untyped_storage().data_ptr() for shard in trainer.weights.shards}
@@ -99,3 +99,16 @@ def test_context_parallelism_and_recomputation_shrink_the_activations(toys):
     settings = ("cp=1", "cp=2 overlap=false", "train.recompute=selective", "train.recompute=full")
     whole, *shrunk = (on_ranks(peak_bytes_kept, toys("short"), setting) for setting in settings)
     assert (np.array(shrunk) / whole < [0.55, 0.95, 0.5]).all(), (whole, shrunk)
+
+
+def score_before_any_step(recipe, other, checkpoint):
+    build(recipe).save(checkpoint)
+    trainer = build(recipe, checkpoint=checkpoint)
+    trainer.set_reference(open_model(other))
+    return [np.concatenate(trainer.reference_logprobs(SAMPLES)) for _ in range(2)]
+
+
+def test_ddps_first_gather_after_a_resume_does_not_overwrite_the_reference(toys, tmp_path):
+    other = write_toy(tmp_path / "other", CONFIGS["short"], noisy=True, seed=1)
+    for scores in on_ranks(score_before_any_step, toys("short"), "dp=2", other, tmp_path / "checkpoint"):
+        assert_close({"logprobs": scores}, {"logprobs": expected_pass(other)["logprobs"]})

@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -11,11 +12,15 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 
 from mcore_rl.algorithms.policy_loss import PolicyLoss
+from mcore_rl.bridges.families.blocks import mtp
+from mcore_rl.bridges.formats import open_model
+from mcore_rl.bridges.rules import plain_shapes
 from mcore_rl.cli import main
 from mcore_rl.data.sample import Sample
 from mcore_rl.recipe.schema import AlgorithmConfig
-from mcore_rl.reference import load_reference, plain_tensors, quiet_transformers, reference_logprobs
-from tests.helpers import arrays, assert_close, assert_identical, on_ranks, stored_tensors
+from mcore_rl.toy.model import write_toy
+from mcore_rl.verify.reference import load_reference, plain_tensors, quiet_transformers, reference_logprobs
+from tests.helpers import CONFIGS, arrays, assert_close, assert_identical, on_ranks, stored_tensors
 from tests.training.ranks import build
 from tests.training.reference import SAMPLES
 
@@ -101,7 +106,7 @@ def mtp_loss(recipe, samples):
 
 
 def test_its_targets_are_neither_in_a_prompt_nor_in_the_next_sample(toys):
-    """Fault 17. The pack [p p a b] [p c d] has the targets a, b and d."""
+    """The pack [p p a b] [p c d] has the targets a, b and d."""
     samples = [Sample([9, 9, 1, 2], [0, 0, 1, 1]), Sample([9, 3, 4], [0, 1, 1])]
     model = load_reference(toys("short"))
     (a, b), (d,) = (head_losses(model, load_head(toys("short"), model), sample).tolist() for sample in samples)
@@ -145,3 +150,15 @@ def test_a_model_without_the_head_is_refused(toys, run, tmp_path, capsys):
     save_file({n: t for n, t in stored_tensors(model).items() if not n.startswith("mtp.")}, model / "model.safetensors")
     assert run.train(f"model.path={model} train.mtp_loss=0.5") == 2
     assert "has no multi-token head" in capsys.readouterr().err
+
+
+def test_qwen3_nexts_head_is_found_though_its_config_does_not_mention_it(run, tmp_path):
+    folder = write_toy(tmp_path / "next", CONFIGS["qwen3-next"], noisy=True)
+    shapes = plain_shapes(mtp(replace(open_model(folder).model, mtp_layers=1)))
+    head = {name: 0.05 * torch.randn(shape) for name, shape in shapes.items()}
+    save_file({name: t.clone() for name, t in (stored_tensors(folder) | head).items()}, folder / "model.safetensors")
+    assert run.train_alone(f"model.path={folder} train.mtp_loss=0.5 train.steps=2") == 0
+    exported = stored_tensors(run.output / "hf")
+    assert all(
+        not exported[name].equal(head[name]) for name in ("mtp.fc.weight", "mtp.layers.0.self_attn.q_proj.weight")
+    )

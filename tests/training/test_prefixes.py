@@ -9,13 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mcore_rl.algorithms.policy_loss import PolicyLoss
-from mcore_rl.data.images import Pictures
+from mcore_rl.data.images import ImageReader
 from mcore_rl.data.prefixes import Prefixes
-from mcore_rl.data.sample import Picture, Sample
+from mcore_rl.data.sample import ImageSpan, Sample
 from mcore_rl.recipe.schema import AlgorithmConfig
-from mcore_rl.reference import load_reference, plain_tensors, reference_backward
 from mcore_rl.toy.tokenizer import TOKEN_IDS
-from mcore_rl.verify import fork, random_samples, with_images
+from mcore_rl.verify.compare import fork, random_samples, with_images
+from mcore_rl.verify.reference import load_reference, plain_tensors, reference_backward
 from tests.helpers import arrays, assert_close, on_ranks
 from tests.training.ranks import build, results_of
 from tests.training.reference import random_forest
@@ -58,7 +58,7 @@ def test_equal_tokens_with_other_images_or_experts_are_not_shared():
     def saved(left, right):
         return Prefixes([plain(*range(9), **left), plain(*range(9), **right)], 1).saved([0, 1])
 
-    red, blue = ({"images": [Picture(colour, 2, 2, 2)]} for colour in (b"red", b"blue"))
+    red, blue = ({"images": [ImageSpan(colour, 2, 2, 2)]} for colour in (b"red", b"blue"))
     routes = np.tile([1, 2], (8, 3, 1))
     other = routes.copy()
     other[4, 2] = 1, 3
@@ -113,13 +113,13 @@ def test_random_forests_equal_the_unshared_run(toys, model, layout, seeds):
 
 def count_patches(recipe, samples):
     trainer, seen = build(recipe), []
-    trainer.sight.tower.register_forward_hook(lambda _tower, inputs, _output: seen.append(len(inputs[1])))
+    trainer.vision.tower.register_forward_hook(lambda _tower, inputs, _output: seen.append(len(inputs[1])))
     return results_of(trainer, samples), seen
 
 
 def test_images_in_a_prefix_are_encoded_once_and_equal_transformers(toys):
     folder, pad = toys("short"), TOKEN_IDS["<|image_pad|>"]
-    first, rest = with_images(random_samples(321, (60, 20)), Pictures(folder, 2**16), pad)
+    first, rest = with_images(random_samples(321, (60, 20)), ImageReader(folder, 2**16), pad)
     samples = [first, *(replace(fork(first, len(first) - cut, rest), images=first.images) for cut in (3, 9))]
     model = load_reference(folder)
     logprobs = reference_backward(model, samples)

@@ -7,7 +7,7 @@ import pytest
 
 from mcore_rl.bridges.training_format import read_manifest
 from mcore_rl.cli import main
-from mcore_rl.run_folder import RunFolder
+from mcore_rl.run.folder import RunFolder
 from mcore_rl.toy.model import write_toy
 from tests.helpers import CONFIGS, assert_identical, on_ranks, stored_tensors
 from tests.training.ranks import build

@@ -5,13 +5,13 @@ import torch
 
 from mcore_rl.cli import main
 from mcore_rl.toy.model import toy_config, write_toy
-from mcore_rl.verify import errors
+from mcore_rl.verify.compare import errors
 from tests.helpers import on_ranks, overrides
 from tests.training.ranks import build, results_of
 from tests.training.reference import SAMPLES
 from tests.training.test_critic import with_returns
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.gpu
 
 
 def model(folder, heads=16, **options):

@@ -8,7 +8,7 @@ import pytest
 
 from mcore_rl.cli import main
 from mcore_rl.cli.verify import report
-from mcore_rl.verify import Finding, verify_on_rank
+from mcore_rl.verify.compare import Finding, verify_on_rank
 from tests.helpers import CONFIGS, on_ranks
 
 
@@ -27,7 +27,7 @@ def test_the_command_passes_in_bf16_from_a_config_alone(tmp_path, capsys):
 
 def unsummed_norm_gradient():
     """Right log-probabilities, and one kind of gradient wrong."""
-    from mcore_rl.model.gdn import GatedDeltaNet
+    from mcore_rl.model.mixers.gdn import GatedDeltaNet
 
     build = GatedDeltaNet.__init__
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from mcore_rl import verify
+from mcore_rl.verify import compare as verify
 from tests.helpers import on_ranks
 
 
@@ -16,7 +16,7 @@ def worst(recipe, lengths):
 @pytest.mark.parametrize(
     ("model", "layout", "lengths"),
     [
-        ("dense", "dp=2 train.share_prefixes=false", (60, 50)),  # fault 23: only one rank has an image
+        ("dense", "dp=2 train.share_prefixes=false", (60, 50)),  # only one rank has an image
         ("moe", "tp=2 cp=2", (40, 60, 33, 9)),
         pytest.param("dense", "pp=2 tp=2 sp=false train.recompute=full", verify.LENGTHS, marks=pytest.mark.full),
         pytest.param("moe", "pp=2 ep=2 data.layout=padded", verify.LENGTHS, marks=pytest.mark.full),

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from mcore_rl.kernels.hopper.products import BY_INPUT, FORWARD, add_weight_gradient, product
+from mcore_rl.kernels.hopper.products import FORWARD, GRAD_INPUT, add_weight_gradient, product
 from mcore_rl.kernels.triton import norm
 from mcore_rl.patches.weight_gradients import already_added
 
@@ -23,11 +23,13 @@ class Enter(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (x, normed), (eps, centred), (by_projected, by_residual) = ctx.saved_tensors, ctx.settings, gradients
-        add_weight_gradient(normed, by_projected, ctx.weight.main_grad)
-        by_normed = product(by_projected, ctx.weight, BY_INPUT)
-        by_x, by_scale, _ = norm.backward(x, ctx.scale, None, eps, centred, by_normed, added=by_residual.contiguous())
-        return by_x, by_scale, already_added(ctx.weight), None, None
+        (x, normed), (eps, centred), (grad_projected, grad_residual) = ctx.saved_tensors, ctx.settings, gradients
+        add_weight_gradient(normed, grad_projected, ctx.weight.main_grad)
+        grad_normed = product(grad_projected, ctx.weight, GRAD_INPUT)
+        grad_x, grad_scale, _ = norm.backward(
+            x, ctx.scale, None, eps, centred, grad_normed, added=grad_residual.contiguous()
+        )
+        return grad_x, grad_scale, already_added(ctx.weight), None, None
 
 
 class Leave(torch.autograd.Function):
@@ -41,6 +43,6 @@ class Leave(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (mixed,), (by_y,) = ctx.saved_tensors, gradients
-        add_weight_gradient(mixed, by_y, ctx.weight.main_grad)
-        return product(by_y.squeeze(1), ctx.weight, BY_INPUT), already_added(ctx.weight), by_y
+        (mixed,), (grad_y,) = ctx.saved_tensors, gradients
+        add_weight_gradient(mixed, grad_y, ctx.weight.main_grad)
+        return product(grad_y.squeeze(1), ctx.weight, GRAD_INPUT), already_added(ctx.weight), grad_y

@@ -6,10 +6,10 @@ import torch
 from quack.gemm_interface import gemm_dgated_tuned, gemm_gated_tuned, gemm_tuned
 
 from mcore_rl.kernels.hopper.products import (
-    BY_GATED,
-    BY_MLP_INPUT,
-    BY_MLP_WEIGHT,
     FORWARD,
+    GRAD_GATED,
+    GRAD_MLP_INPUT,
+    GRAD_MLP_WEIGHT,
     add_weight_gradient,
     product,
 )
@@ -35,14 +35,14 @@ class FusedMlp(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (x, normed, pairs), (scale, up, down), (eps, centred) = ctx.saved_tensors, ctx.weights, ctx.settings
-        by_y = gradients[0].contiguous().view_as(normed)
-        by_pairs, by_normed = torch.empty_like(pairs), torch.empty_like(x)
+        grad_y = gradients[0].contiguous().view_as(normed)
+        grad_pairs, grad_normed = torch.empty_like(pairs), torch.empty_like(x)
         gated = x.new_empty(len(pairs), len(up) // 2)
-        gemm_dgated_tuned.fn(by_y, down, pairs, by_pairs, gated, dynamic_scheduler=False, config=BY_GATED)
-        add_weight_gradient(gated, by_y, down.main_grad)
-        gemm_tuned.fn(by_pairs, up, by_normed.view_as(normed), config=BY_MLP_INPUT, concat_layout=("B",))
+        gemm_dgated_tuned.fn(grad_y, down, pairs, grad_pairs, gated, dynamic_scheduler=False, config=GRAD_GATED)
+        add_weight_gradient(gated, grad_y, down.main_grad)
+        gemm_tuned.fn(grad_pairs, up, grad_normed.view_as(normed), config=GRAD_MLP_INPUT, concat_layout=("B",))
         gemm_tuned.fn(
-            by_pairs.T, normed, up.main_grad, add_to_output=True, config=BY_MLP_WEIGHT, concat_layout=("out",)
+            grad_pairs.T, normed, up.main_grad, add_to_output=True, config=GRAD_MLP_WEIGHT, concat_layout=("out",)
         )
-        by_x, by_scale, _ = norm.backward(x, scale, None, eps, centred, by_normed, added=by_y)
-        return by_x, by_scale, already_added(up), already_added(down), None, None
+        grad_x, grad_scale, _ = norm.backward(x, scale, None, eps, centred, grad_normed, added=grad_y)
+        return grad_x, grad_scale, already_added(up), already_added(down), None, None

@@ -13,14 +13,14 @@ from quack.gemm_interface import gemm_tuned
 _tile = partial(GemmConfig, is_dynamic_persistent=False)
 _together = partial(_tile, pingpong=False, cluster_m=1, cluster_n=2)
 FORWARD = _tile(128, 192)
-BY_INPUT = _tile(192, 128, cluster_m=1, cluster_n=2)
+GRAD_INPUT = _tile(192, 128, cluster_m=1, cluster_n=2)
 DEEP = _together(256, 128)
 """For long sums, beside which writing the result is too brief to be worth hiding behind a second tile."""
-BY_WEIGHT = (_together(256, 192), _together(256, 160, cluster_m=2, cluster_n=1), DEEP)
-BY_GATED = _tile(128, 128, cluster_m=1, cluster_n=2)
-BY_MLP_INPUT = _together(128, 256)
-BY_MLP_WEIGHT = _together(128, 256, cluster_m=2, cluster_n=1)
-BY_HEAD = BY_INPUT
+GRAD_WEIGHT = (_together(256, 192), _together(256, 160, cluster_m=2, cluster_n=1), DEEP)
+GRAD_GATED = _tile(128, 128, cluster_m=1, cluster_n=2)
+GRAD_MLP_INPUT = _together(128, 256)
+GRAD_MLP_WEIGHT = _together(128, 256, cluster_m=2, cluster_n=1)
+GRAD_HEAD = GRAD_INPUT
 
 
 def product(a: torch.Tensor, b: torch.Tensor, tile: GemmConfig, added: torch.Tensor | None = None) -> torch.Tensor:
@@ -31,10 +31,10 @@ def product(a: torch.Tensor, b: torch.Tensor, tile: GemmConfig, added: torch.Ten
 
 
 def add_weight_gradient(
-    inputs: torch.Tensor, by_output: torch.Tensor, total: torch.Tensor, tile: GemmConfig | None = None
+    inputs: torch.Tensor, grad_output: torch.Tensor, total: torch.Tensor, tile: GemmConfig | None = None
 ) -> None:
     tile = tile or _best_fit(*total.shape, torch.cuda.get_device_properties(total.device).multi_processor_count)
-    gemm_tuned.fn(_rows(by_output).T, _rows(inputs), total, add_to_output=True, config=tile)
+    gemm_tuned.fn(_rows(grad_output).T, _rows(inputs), total, add_to_output=True, config=tile)
 
 
 @cache
@@ -45,7 +45,7 @@ def _best_fit(rows: int, columns: int, processors: int) -> GemmConfig:
         pairs = ceil(rows / tile.tile_m / tile.cluster_m) * ceil(columns / tile.tile_n / tile.cluster_n)
         return ceil(2 * pairs / processors) * tile.tile_m * tile.tile_n
 
-    return min(BY_WEIGHT, key=time)
+    return min(GRAD_WEIGHT, key=time)
 
 
 def _rows(x: torch.Tensor) -> torch.Tensor:

@@ -74,32 +74,32 @@ def _backward(
 ):  # fmt: skip
     X, inside, own, first, taps, window = _start(X, W, run, token_stride, head_stride, D, K, G, WIDTH)
     zeros = tl.zeros([G * WIDTH], tl.float32)
-    by_window, by_taps = (zeros,) * K, (zeros,) * K
+    grad_window, grad_taps = (zeros,) * K, (zeros,) * K
     left = tl.minimum(run + K - 1, count - first).to(tl.int32)
     for step in tl.range(tl.minimum(run, left) + K - 1, num_stages=STAGES, loop_unroll_factor=UNROLL):
         token = first + step
         offset = tl.load(OFFSETS + token, step < left, 0)
         x = tl.load(X + token * token_stride, inside & (step < left), 0.0).to(tl.float32)
-        by_y = tl.load(DY + token * (H * D) + own, inside & (step < left), 0.0).to(tl.float32)
+        grad_y = tl.load(DY + token * (H * D) + own, inside & (step < left), 0.0).to(tl.float32)
         window, total = _convolve(x, window, taps, offset, K)
         y, slope = silu_and_slope(total)
         if EPS is not None:
             scale = tl.rsqrt(_head_sums(y * y, G, WIDTH) + EPS)
-            by_y = (by_y - y * (scale * scale * _head_sums(by_y * y, G, WIDTH))) * scale
-        by_total = by_y * slope
-        counted = by_total * (step < run)  # the tokens beyond belong to the next program
-        by_seen, summed = (by_total * taps[0],), (by_taps[0] + counted * x,)
+            grad_y = (grad_y - y * (scale * scale * _head_sums(grad_y * y, G, WIDTH))) * scale
+        grad_total = grad_y * slope
+        counted = grad_total * (step < run)  # the tokens beyond belong to the next program
+        grad_seen, summed = (grad_total * taps[0],), (grad_taps[0] + counted * x,)
         for lag in tl.static_range(1, K):
-            by_seen += (tl.where(offset >= lag, by_window[lag - 1] + by_total * taps[lag], by_window[lag - 1]),)
-            summed += (by_taps[lag] + counted * window[lag],)
-        by_window, by_taps = by_seen, summed
-        tl.store(DX + (token - (K - 1)) * dx_stride + own, by_seen[K - 1], inside & (step >= K - 1))
+            grad_seen += (tl.where(offset >= lag, grad_window[lag - 1] + grad_total * taps[lag], grad_window[lag - 1]),)
+            summed += (grad_taps[lag] + counted * window[lag],)
+        grad_window, grad_taps = grad_seen, summed
+        tl.store(DX + (token - (K - 1)) * dx_stride + own, grad_seen[K - 1], inside & (step >= K - 1))
 
     places = tl.arange(0, triton.next_power_of_2(K))[None, :]
-    by_filters = tl.zeros([G * WIDTH, places.shape[1]], tl.float32)
+    grad_filters = tl.zeros([G * WIDTH, places.shape[1]], tl.float32)
     for lag in tl.static_range(K):
-        by_filters = tl.where(places == K - 1 - lag, by_taps[lag][:, None], by_filters)
-    tl.atomic_add(DW + own[:, None] * K + places, by_filters, inside[:, None] & (places < K), sem="relaxed")
+        grad_filters = tl.where(places == K - 1 - lag, grad_taps[lag][:, None], grad_filters)
+    tl.atomic_add(DW + own[:, None] * K + places, grad_filters, inside[:, None] & (places < K), sem="relaxed")
 
 
 def _launch(kernel: Any, plan: tuple[int, ...], eps: float | None, x: torch.Tensor, *others: Any) -> None:
@@ -125,8 +125,8 @@ class ConvSilu(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (x, offsets), by_y, total = ctx.saved_tensors, gradients[0].contiguous(), total_of(ctx.weight)
-        by_x = ctx.home() if ctx.home else torch.empty_like(by_y)
-        outputs = by_x, total[ctx.first :], by_x.stride(0)
-        _launch(_backward, BACKWARD, ctx.eps, x, ctx.weight[ctx.first :].contiguous(), offsets, by_y, *outputs)
-        return by_x, reported(ctx.weight, total), None, None, None
+        (x, offsets), grad_y, total = ctx.saved_tensors, gradients[0].contiguous(), total_of(ctx.weight)
+        grad_x = ctx.home() if ctx.home else torch.empty_like(grad_y)
+        outputs = grad_x, total[ctx.first :], grad_x.stride(0)
+        _launch(_backward, BACKWARD, ctx.eps, x, ctx.weight[ctx.first :].contiguous(), offsets, grad_y, *outputs)
+        return grad_x, reported(ctx.weight, total), None, None, None

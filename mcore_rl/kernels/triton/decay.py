@@ -37,11 +37,14 @@ def _backward(
     H: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     tokens, heads, inside, log_decay, slope, beta = _gates(X, RATE, BIAS, count, x_token, H, ROWS, WIDTH)
-    by_decay, by_beta = tl.load(DDECAY + tokens * H + heads, inside, 0.0), tl.load(DBETA + tokens * H + heads, inside)
-    tl.store(DX + tokens * dx_token + heads, by_beta * beta * (1 - beta), inside)
-    tl.store(DX + tokens * dx_token + H + heads, by_decay * slope, inside)
-    tl.atomic_add(DRATE + heads, tl.sum(by_decay * log_decay, 0)[None, :], heads < H, sem="relaxed")
-    tl.atomic_add(DBIAS + heads, tl.sum(by_decay * slope, 0)[None, :], heads < H, sem="relaxed")
+    grad_decay, grad_beta = (
+        tl.load(DDECAY + tokens * H + heads, inside, 0.0),
+        tl.load(DBETA + tokens * H + heads, inside),
+    )
+    tl.store(DX + tokens * dx_token + heads, grad_beta * beta * (1 - beta), inside)
+    tl.store(DX + tokens * dx_token + H + heads, grad_decay * slope, inside)
+    tl.atomic_add(DRATE + heads, tl.sum(grad_decay * log_decay, 0)[None, :], heads < H, sem="relaxed")
+    tl.atomic_add(DBIAS + heads, tl.sum(grad_decay * slope, 0)[None, :], heads < H, sem="relaxed")
 
 
 def _launch(kernel: Any, x: torch.Tensor, *others: Any) -> None:
@@ -62,6 +65,6 @@ class DecayAndBeta(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (x,), totals = ctx.saved_tensors, list(map(total_of, ctx.weights))
-        by_x = ctx.home() if ctx.home else x.new_empty(x.shape)
-        _launch(_backward, x, *ctx.weights, *(one.contiguous() for one in gradients), *totals, by_x, by_x.stride(0))
-        return by_x, *map(reported, ctx.weights, totals)
+        grad_x = ctx.home() if ctx.home else x.new_empty(x.shape)
+        _launch(_backward, x, *ctx.weights, *(one.contiguous() for one in gradients), *totals, grad_x, grad_x.stride(0))
+        return grad_x, *map(reported, ctx.weights, totals)

@@ -21,9 +21,9 @@ def _backward(X, G, DY, DX, DG, g_row, dg_row, C: tl.constexpr, WIDTH: tl.conste
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
     inside, at = columns < C, row * C + columns
     opening = sigmoid(tl.load(G + row * g_row + columns, inside).to(tl.float32))
-    by_x = tl.load(DY + at, inside) * opening
-    tl.store(DX + at, by_x, inside)
-    tl.store(DG + row * dg_row + columns, by_x * tl.load(X + at, inside) * (1 - opening), inside)
+    grad_x = tl.load(DY + at, inside) * opening
+    tl.store(DX + at, grad_x, inside)
+    tl.store(DG + row * dg_row + columns, grad_x * tl.load(X + at, inside) * (1 - opening), inside)
 
 
 class SigmoidGate(torch.autograd.Function):
@@ -38,7 +38,7 @@ class SigmoidGate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         x, gate = ctx.saved_tensors
-        by_x, by_gate = torch.empty_like(x), ctx.home() if ctx.home else torch.empty_like(x)
-        strides = gate.stride(0), by_gate.stride(0)
-        _backward[(len(x),)](x, gate, gradients[0].contiguous(), by_x, by_gate, *strides, *ctx.sizes)
-        return by_x, by_gate
+        grad_x, grad_gate = torch.empty_like(x), ctx.home() if ctx.home else torch.empty_like(x)
+        strides = gate.stride(0), grad_gate.stride(0)
+        _backward[(len(x),)](x, gate, gradients[0].contiguous(), grad_x, grad_gate, *strides, *ctx.sizes)
+        return grad_x, grad_gate

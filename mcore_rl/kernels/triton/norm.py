@@ -47,25 +47,25 @@ def _backward(
     columns = tl.arange(0, WIDTH)[None, :]
     # Loaded as one row, the weight would get a layout of its own, and the loop would compute in both.
     weight = tl.load(W + columns.broadcast_to(ROWS, WIDTH), columns < D, 0.0).to(tl.float32) + OFFSET
-    by_weight = tl.zeros([ROWS, WIDTH], tl.float32)
+    grad_weight = tl.zeros([ROWS, WIDTH], tl.float32)
     for first in tl.range(tl.program_id(0) * ROWS, count, tl.num_programs(0) * ROWS, num_stages=STAGES):
         rows = (first + tl.arange(0, ROWS)).to(tl.int64)
         inside, dense = (rows[:, None] < count) & (columns < D), rows[:, None] * D + columns
         x = _rows(X, rows, columns, inside, H, x_token, x_head)
-        by_y = tl.load(DY + dense, inside, 0.0).to(tl.float32)
+        grad_y = tl.load(DY + dense, inside, 0.0).to(tl.float32)
         scale = tl.rsqrt(tl.sum(x * x, 1) / D + eps)[:, None]
         unit = x * scale
         if G is not None:
             silu, slope = silu_and_slope(_rows(G, rows, columns, inside, H, g_token, g_head))
-            tl.store(DG + _places(rows, columns, H, dg_token, D), by_y * unit * weight * slope, inside)
-            by_y *= silu
-        by_weight += by_y * unit
-        by_unit = by_y * weight
-        by_x = (by_unit - unit * (tl.sum(by_unit * unit, 1) / D)[:, None]) * scale
+            tl.store(DG + _places(rows, columns, H, dg_token, D), grad_y * unit * weight * slope, inside)
+            grad_y *= silu
+        grad_weight += grad_y * unit
+        grad_unit = grad_y * weight
+        grad_x = (grad_unit - unit * (tl.sum(grad_unit * unit, 1) / D)[:, None]) * scale
         if ADDED is not None:
-            by_x += tl.load(ADDED + dense, inside, 0.0).to(tl.float32)
-        tl.store(DX + _places(rows, columns, H, dx_token, D), by_x, inside)
-    tl.atomic_add(DW + columns, tl.sum(by_weight, 0)[None, :], columns < D, sem="relaxed")
+            grad_x += tl.load(ADDED + dense, inside, 0.0).to(tl.float32)
+        tl.store(DX + _places(rows, columns, H, dx_token, D), grad_x, inside)
+    tl.atomic_add(DW + columns, tl.sum(grad_weight, 0)[None, :], columns < D, sem="relaxed")
 
 
 def _heads(x: torch.Tensor) -> torch.Tensor:
@@ -94,21 +94,27 @@ def backward(
     gate: torch.Tensor | None,
     eps: float,
     zero_centred: bool,
-    by_y: torch.Tensor,
+    grad_y: torch.Tensor,
     added: torch.Tensor | None = None,
-    by_gate: torch.Tensor | None = None,
-    by_x: torch.Tensor | None = None,
+    grad_gate: torch.Tensor | None = None,
+    grad_x: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
-    """The gradients by x, plus `added`, by the weight, and by the gate. `by_x` and `by_gate` take them, if given."""
+    """Returns the gradients of x (plus `added`), the weight and the gate, in `grad_x` and `grad_gate` if given."""
     programs, tile, warps, stages = PLAIN if gate is None else GATED
-    by_x, total = torch.empty_like(by_y) if by_x is None else by_x, total_of(weight)
-    by_gate = torch.empty_like(by_y) if by_gate is None and gate is not None else by_gate
+    grad_x, total = torch.empty_like(grad_y) if grad_x is None else grad_x, total_of(weight)
+    grad_gate = torch.empty_like(grad_y) if grad_gate is None and gate is not None else grad_gate
     x, gate = _heads(x), None if gate is None else _heads(gate)
-    outputs = total, by_x, by_gate, _heads(by_x).stride(0), 0 if by_gate is None else _heads(by_gate).stride(0)
+    outputs = (
+        total,
+        grad_x,
+        grad_gate,
+        _heads(grad_x).stride(0),
+        0 if grad_gate is None else _heads(grad_gate).stride(0),
+    )
     settings = count, *_, rows, _width = _settings(x, gate, eps, zero_centred, tile)
     grid = (min(programs, triton.cdiv(count, rows)),)
-    _backward[grid](x, weight, gate, by_y, added, *outputs, *settings, stages, num_warps=warps)
-    return by_x, reported(weight, total), by_gate
+    _backward[grid](x, weight, gate, grad_y, added, *outputs, *settings, stages, num_warps=warps)
+    return grad_x, reported(weight, total), grad_gate
 
 
 class RmsNorm(torch.autograd.Function):
@@ -123,6 +129,6 @@ class RmsNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (x, gate), (eps, zero_centred), by_y = ctx.saved_tensors, ctx.settings, gradients[0].contiguous()
-        by_gate, by_x = (home and home() for home in ctx.homes)
-        return *backward(x, ctx.weight, gate, eps, zero_centred, by_y, None, by_gate, by_x), None, None
+        (x, gate), (eps, zero_centred), grad_y = ctx.saved_tensors, ctx.settings, gradients[0].contiguous()
+        grad_gate, grad_x = (home and home() for home in ctx.homes)
+        return *backward(x, ctx.weight, gate, eps, zero_centred, grad_y, None, grad_gate, grad_x), None, None

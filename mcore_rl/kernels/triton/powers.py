@@ -57,11 +57,11 @@ def _finish(H, W, P, TARGETS, SUMS, OUT, count, factor, V: tl.constexpr, D: tl.c
 def _with_entropy(P, TARGETS, TERMS, count, V: tl.constexpr, BLOCK: tl.constexpr):
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     logprob, entropy, total = tl.load(TERMS + row), tl.load(TERMS + count + row), tl.load(TERMS + 2 * count + row)
-    by_logprob, by_entropy = tl.load(TERMS + 3 * count + row), tl.load(TERMS + 4 * count + row)
+    grad_logprob, grad_entropy = tl.load(TERMS + 3 * count + row), tl.load(TERMS + 4 * count + row)
     excess = tl.load(P + row * V + columns, columns < V).to(tl.float32) / total
     logprobs = tl.where(columns == tl.load(TARGETS + row), logprob, tl.log(tl.maximum(excess, 1e-37)))
-    by_z = -by_logprob * excess - by_entropy * tl.exp(logprobs) * (logprobs + entropy)
-    tl.store(P + row * V + columns, by_z, columns < V)
+    grad_z = -grad_logprob * excess - grad_entropy * tl.exp(logprobs) * (logprobs + entropy)
+    tl.store(P + row * V + columns, grad_z, columns < V)
 
 
 def finish(

@@ -8,12 +8,14 @@ BLOCK = 4096
 
 
 @triton.jit(do_not_specialize=["count"])
-def _statistics(L, TARGETS, OUT, count, coldness, V: tl.constexpr, BLOCK: tl.constexpr):
+def _statistics(L, TARGETS, OUT, count, inverse_temperature, V: tl.constexpr, BLOCK: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     top, total, weighted = -1e30, 0.0, 0.0
     for first in range(0, V, BLOCK):
         columns = first + tl.arange(0, BLOCK)
-        z = tl.where(columns < V, tl.load(L + row * V + columns, columns < V).to(tl.float32) * coldness, -1e30)
+        z = tl.where(
+            columns < V, tl.load(L + row * V + columns, columns < V).to(tl.float32) * inverse_temperature, -1e30
+        )
         new_top = tl.maximum(top, tl.max(z))
         shrink, terms = tl.exp(top - new_top), tl.exp(z - new_top)
         top, total, weighted = new_top, total * shrink + tl.sum(terms), weighted * shrink + tl.sum(terms * z)
@@ -21,18 +23,18 @@ def _statistics(L, TARGETS, OUT, count, coldness, V: tl.constexpr, BLOCK: tl.con
     tl.store(OUT + row, top + tl.log(total))
     tl.store(OUT + count + row, weighted / total)
     chosen = tl.load(L + row * V + target, (target >= 0) & (target < V), 0.0)
-    tl.store(OUT + 2 * count + row, chosen.to(tl.float32) * coldness)
+    tl.store(OUT + 2 * count + row, chosen.to(tl.float32) * inverse_temperature)
 
 
 @triton.jit(do_not_specialize=["count"])
-def _gradient(L, TARGETS, TERMS, count, coldness, V: tl.constexpr, BLOCK: tl.constexpr):
+def _gradient(L, TARGETS, TERMS, count, inverse_temperature, V: tl.constexpr, BLOCK: tl.constexpr):
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     normaliser, entropy = tl.load(TERMS + row), tl.load(TERMS + count + row)
-    by_logprob, by_entropy = tl.load(TERMS + 2 * count + row), tl.load(TERMS + 3 * count + row)
-    logprobs = tl.load(L + row * V + columns, columns < V).to(tl.float32) * coldness - normaliser
-    by_z = -tl.exp(logprobs) * (by_logprob + by_entropy * (logprobs + entropy))
-    by_z += tl.where(columns == tl.load(TARGETS + row), by_logprob, 0.0)
-    tl.store(L + row * V + columns, by_z * coldness, columns < V)
+    grad_logprob, grad_entropy = tl.load(TERMS + 2 * count + row), tl.load(TERMS + 3 * count + row)
+    logprobs = tl.load(L + row * V + columns, columns < V).to(tl.float32) * inverse_temperature - normaliser
+    grad_z = -tl.exp(logprobs) * (grad_logprob + grad_entropy * (logprobs + entropy))
+    grad_z += tl.where(columns == tl.load(TARGETS + row), grad_logprob, 0.0)
+    tl.store(L + row * V + columns, grad_z * inverse_temperature, columns < V)
 
 
 def statistics(logits: torch.Tensor, targets: torch.Tensor, temperature: float) -> torch.Tensor:

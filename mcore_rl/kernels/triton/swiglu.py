@@ -24,20 +24,20 @@ def _forward(X, S, Y, C: tl.constexpr, BLOCK: tl.constexpr):
 @triton.jit
 def _backward(X, S, DY, DX, DS, C: tl.constexpr, BLOCK: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
-    by_scale = tl.zeros([BLOCK], tl.float32)
+    grad_scale = tl.zeros([BLOCK], tl.float32)
     for first in range(0, C, BLOCK):
         columns = first + tl.arange(0, BLOCK)
         inside, at = columns < C, row * 2 * C + columns
         silu, slope = silu_and_slope(tl.load(X + at, inside, 0.0).to(tl.float32))
         up = tl.load(X + at + C, inside, 0.0).to(tl.float32)
-        by_y = tl.load(DY + row * C + columns, inside, 0.0).to(tl.float32)
+        grad_y = tl.load(DY + row * C + columns, inside, 0.0).to(tl.float32)
         if S is not None:
-            by_scale += by_y * silu * up
-            by_y *= tl.load(S + row).to(tl.float32)
-        tl.store(DX + at, by_y * up * slope, inside)
-        tl.store(DX + at + C, by_y * silu, inside)
+            grad_scale += grad_y * silu * up
+            grad_y *= tl.load(S + row).to(tl.float32)
+        tl.store(DX + at, grad_y * up * slope, inside)
+        tl.store(DX + at + C, grad_y * silu, inside)
     if S is not None:
-        tl.store(DS + row, tl.sum(by_scale))
+        tl.store(DS + row, tl.sum(grad_scale))
 
 
 def _launch(kernel: Any, x: torch.Tensor, *tensors: torch.Tensor | None) -> None:
@@ -58,6 +58,6 @@ class Swiglu(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         x, scale = ctx.saved_tensors
-        by_x, by_scale = torch.empty_like(x), None if scale is None else torch.empty_like(scale)
-        _launch(_backward, x, scale, gradients[0].contiguous(), by_x, by_scale)
-        return by_x, by_scale
+        grad_x, grad_scale = torch.empty_like(x), None if scale is None else torch.empty_like(scale)
+        _launch(_backward, x, scale, gradients[0].contiguous(), grad_x, grad_scale)
+        return grad_x, grad_scale

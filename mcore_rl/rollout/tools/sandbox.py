@@ -5,9 +5,9 @@ from typing import Any
 
 import aiohttp
 
-from mcore_rl.calls import call
 from mcore_rl.data.prompt import Prompt
 from mcore_rl.rollout.tools.tool import Result, Tool
+from mcore_rl.utils.calls import call
 
 _CODE = {
     "type": "object",

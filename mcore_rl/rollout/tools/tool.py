@@ -1,17 +1,19 @@
 """A tool, and one made from a plain function."""
 
+import copy
 import inspect
 import json
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, get_type_hints
 
 import pydantic
 from PIL.Image import Image
 
-from mcore_rl.calls import call
 from mcore_rl.data.prompt import Prompt
 from mcore_rl.errors import UserError
+from mcore_rl.utils.calls import NeedsMainThread, call
 
 
 @dataclass
@@ -29,6 +31,11 @@ class Tool:
     def name(self) -> str:
         return self.schema["function"]["name"]
 
+    @property
+    def legacy_schema(self) -> dict[str, Any]:
+        """As release 0.1.0 put it into the prompts."""
+        return self.schema
+
     async def run(self, arguments: dict[str, Any], prompt: Prompt, timeout: float) -> Result:
         """Raises CallFailed if the tool does."""
         raise NotImplementedError
@@ -39,13 +46,23 @@ class FunctionTool(Tool):
         if not (inspect.isfunction(function) or inspect.ismethod(function)):
             raise UserError(f"rollout.tools: {function!r} is not a function.")
         try:
-            self.schema = _schema(function)
+            self._derived = _schema(function)
+            self.schema = _with_classes_spelt_out(self._derived, function)
             self._checked = pydantic.validate_call(function)
         except Exception as error:
             raise UserError(f"rollout.tools: cannot describe {function.__name__}: {error}") from None
+        self._threaded = True
+
+    @property
+    def legacy_schema(self) -> dict[str, Any]:
+        return self._derived
 
     async def run(self, arguments: dict[str, Any], prompt: Prompt, timeout: float) -> Result:
-        answer = await call(self._checked, arguments, timeout)
+        try:
+            answer = await call(self._checked, arguments, timeout, f"the tool {self.name}", self._threaded)
+        except NeedsMainThread:
+            self._threaded = False
+            answer = await call(self._checked, arguments, timeout, f"the tool {self.name}", threaded=False)
         if isinstance(answer, Result):
             return answer
         parts = answer if isinstance(answer, list | tuple) else [answer]
@@ -80,3 +97,33 @@ def _schema(function: Callable[..., Any]) -> dict[str, Any]:
             described.pop("title", None)
         summary = {"name": function.__name__, "description": inspect.getdoc(function) or "", "parameters": derived}
         return {"type": "function", "function": summary}
+
+
+def _with_classes_spelt_out(schema: dict[str, Any], function: Callable[..., Any]) -> dict[str, Any]:
+    """transformers describes an Enum or a dataclass as any `object`, and pydantic by a `$ref` that may not be shown."""
+    schema, hints = copy.deepcopy(schema), get_type_hints(function)
+    parameters = schema["function"]["parameters"]
+    for name, described in parameters["properties"].items():
+        if '"object"' in json.dumps(described) or "$ref" in json.dumps(described):
+            own = pydantic.TypeAdapter(hints[name]).json_schema()
+            if not own.keys() & {"$defs", "enum", "properties"}:
+                continue  # a plain dict
+            said = {key: described[key] for key in ("description", "default") if key in described}
+            with suppress(RecursionError):  # a class that contains itself keeps its reference
+                parameters["properties"][name] = _inlined(own, own.get("$defs", {})) | said
+    if "$ref" not in json.dumps(parameters["properties"]):
+        parameters.pop("$defs", None)
+    return schema
+
+
+def _inlined(value: Any, definitions: dict[str, Any]) -> Any:
+    if isinstance(value, list):
+        return [_inlined(item, definitions) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if isinstance(reference := value.get("$ref"), str):
+        return _inlined(definitions[reference.rpartition("/")[2]], definitions)
+    kept = {
+        key: item for key, item in value.items() if key != "$defs" and not (key == "title" and isinstance(item, str))
+    }
+    return {key: _inlined(item, definitions) for key, item in kept.items()}

@@ -5,16 +5,16 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from mcore_rl.calls import CallFailed
 from mcore_rl.data.prompt import Prompt
 from mcore_rl.errors import UserError
 from mcore_rl.recipe.schema import RolloutConfig
 from mcore_rl.rollout.environment import Environment, Start, Step
+from mcore_rl.rollout.parser import Call, Malformed, TurnParser
 from mcore_rl.rollout.tools.calculator import calculator
-from mcore_rl.rollout.tools.parsing import Call, Malformed, parse_calls
 from mcore_rl.rollout.tools.tool import FunctionTool, Result, Tool
 from mcore_rl.rollout.tools.verl import read_verl_tools
-from mcore_rl.user_code import resolve
+from mcore_rl.utils.calls import CallFailed, TimedOut
+from mcore_rl.utils.user_code import resolve
 
 COUNTS = ("tool_calls", "malformed_calls", "unknown_tools", "tool_errors", "tool_timeouts", "cut_outputs")
 
@@ -35,15 +35,15 @@ def load_tools(setting: str) -> list[Tool]:
 class Toolbox(Environment):
     """Whatever goes wrong with a call, the model is told, and the episode goes on."""
 
-    def __init__(self, tools: Sequence[Tool], config: RolloutConfig) -> None:
-        self._tools, self._config = {tool.name: tool for tool in tools}, config
+    def __init__(self, tools: Sequence[Tool], config: RolloutConfig, parser: TurnParser) -> None:
+        self._tools, self._config, self._parser = {tool.name: tool for tool in tools}, config, parser
 
     async def reset(self, prompt: Prompt) -> Start | None:
         self._prompt = prompt  # it was rendered with the tools' schemas when the data was read
         return None
 
-    async def step(self, text: str) -> Step:
-        calls = parse_calls(text, {name: tool.schema for name, tool in self._tools.items()})
+    async def step(self, text: str, truncated: bool = False) -> Step:
+        calls = [] if truncated else self._parser.calls(text)[1]  # a call that was cut short is not run
         counts: Counter[str] = Counter(dict.fromkeys(COUNTS, 0) | {"tool_calls": len(calls)})
         results = await asyncio.gather(*map(self._answer, calls))
         limit = self._config.tool_output_chars
@@ -70,10 +70,10 @@ class Toolbox(Environment):
         try:
             return await self._tools[call.name].run(call.arguments, self._prompt, self._config.tool_timeout)
         except CallFailed as failure:
-            kind = "tool_errors" if failure.__cause__ else "tool_timeouts"
+            kind = "tool_timeouts" if isinstance(failure, TimedOut) else "tool_errors"
             return Result(f"Error: {call.name} {failure}", counts={kind: 1})
 
 
 def tool_schemas(config: RolloutConfig) -> list[dict] | None:
-    """An RL run offers these in every prompt, so they count towards its length."""
+    """Returns the schemas that an RL run offers in every prompt, and that count towards its length."""
     return [tool.schema for tool in load_tools(config.tools)] if config.tools else None

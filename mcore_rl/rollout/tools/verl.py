@@ -11,11 +11,11 @@ from uuid import uuid4
 import pydantic
 import yaml
 
-from mcore_rl.calls import call
 from mcore_rl.data.prompt import Prompt
 from mcore_rl.errors import UserError
 from mcore_rl.rollout.tools.tool import Result, Tool, with_images
-from mcore_rl.user_code import describe, resolve
+from mcore_rl.utils.calls import call
+from mcore_rl.utils.user_code import describe, resolve
 
 
 class _Open(pydantic.BaseModel, extra="allow"):

@@ -1,0 +1,59 @@
+"""What a rollout gives the update: an episode's samples, and its rewards."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from mcore_rl.data.prompt import Prompt
+from mcore_rl.data.sample import Sample
+
+
+@dataclass
+class Score:
+    value: float = 0.0
+    details: dict[str, float] = field(default_factory=dict)
+    failure: str | None = None
+
+
+@dataclass
+class Episode:
+    prompt: Prompt
+    version: int
+    """Of the weights at its start."""
+    samples: list[Sample] = field(default_factory=list)
+    text: str = ""
+    """All that follows the prompt."""
+    chat: dict[str, Any] = field(default_factory=dict)
+    """The episode as a row for SFT, if that was asked for."""
+    length: int = 0
+    """Its tokens, replies included."""
+    turn_lengths: list[int] = field(default_factory=list)
+    turn_rewards: list[float] = field(default_factory=list)
+    truncated: bool = False
+    cached_tokens: int = 0
+    generation_seconds: float = 0.0
+    environment_seconds: float = 0.0
+    counts: Counter[str] = field(default_factory=Counter)
+    score: Score = field(default_factory=Score)
+    failure: str | None = None
+    """Why it could not be played to its end. It then has no samples."""
+    timed_out: bool = False
+    dropped: bool = False
+    """Whether a failure, its own or its reward's, keeps it out of training and of every mean."""
+
+    @property
+    def reward(self) -> float:
+        return self.score.value + sum(self.turn_rewards)
+
+
+type Group = list[Episode]
+"""The episodes of one prompt."""
+
+
+def usable(group: Group) -> Group:
+    return [episode for episode in group if not episode.dropped]
+
+
+def is_flat(group: Group) -> bool:
+    """Whether all rewards are equal, so that a group baseline leaves no advantage."""
+    return len({episode.reward for episode in usable(group)}) <= 1

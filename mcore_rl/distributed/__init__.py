@@ -1,0 +1,1 @@
+"""Starting ranks, Ray and placement, and the typed handles through which remote objects are called."""

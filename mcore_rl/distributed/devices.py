@@ -1,0 +1,26 @@
+"""This machine's GPUs."""
+
+import warnings
+
+from mcore_rl.errors import UserError
+
+DRIVERS = {"12": 525, "13": 580}
+"""The oldest NVIDIA driver for each major release of CUDA."""
+
+
+def gpu_count() -> int:
+    """Refuses GPUs that torch sees but cannot use. It would otherwise train on the CPU without a word."""
+    import torch
+
+    count = torch.cuda.device_count()  # this asks NVML, which works with any driver
+    with warnings.catch_warnings(record=True) as said:
+        if not count or torch.cuda.is_available():
+            return count
+    cuda = torch.version.cuda or "?"
+    needed = DRIVERS.get(cuda.partition(".")[0])
+    raise UserError(
+        f"This machine has {count} GPUs, but CUDA does not start. This torch is built for CUDA {cuda}"
+        f"{f', which needs NVIDIA driver {needed} or later' * bool(needed)}; `nvidia-smi` shows yours. Upgrade the "
+        "driver, or set CUDA_VISIBLE_DEVICES= to run on the CPU."
+        + "".join(f" torch says: {warning.message}" for warning in said[:1])
+    )

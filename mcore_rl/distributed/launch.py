@@ -1,0 +1,127 @@
+"""Starting ranks on this machine, with torch's launcher. They meet through a file, so that no port is opened for it."""
+
+import gc
+import logging
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.multiprocessing import ProcessExitedException, start_processes
+
+from mcore_rl.distributed import world
+from mcore_rl.distributed.devices import gpu_count
+from mcore_rl.errors import EXPECTED, RunError, Stopped
+from mcore_rl.recipe import ParallelConfig
+from mcore_rl.recipe.layout import world_size
+from mcore_rl.utils.logs import start_logging
+from mcore_rl.utils.processes import STOP_SIGNALS, exit_with
+
+PRELOAD = ["mcore_rl.trainer.trainer", "megatron.core.models.hybrid.hybrid_layer_specs"]
+
+
+def on_every_rank[T](parallel: ParallelConfig, function: Callable[..., T], *args: Any) -> T:
+    """Calls `function(*args)` in this process, if it is torchrun's rank or the only one, or else in new ones."""
+    if "WORLD_SIZE" not in os.environ and (ranks := world_size(parallel)) > 1:
+        return run_ranks(ranks, function, *args)
+    result = function(*args)
+    world.leave()  # not after an error, when the peers may be inside a collective
+    return result
+
+
+def run_ranks[T](ranks: int, function: Callable[..., T], *args: Any) -> T:
+    """Calls `function(*args)` in `ranks` new processes that have joined torch.distributed. Returns rank 0's result.
+
+    The first rank to fail ends the others, and its error is raised here. SIGTERM and Ctrl-C reach all as SIGTERM.
+    """
+    logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)
+    # A process that has touched CUDA cannot fork, but on a CPU one import of Megatron serves all ranks.
+    method = "spawn" if gpu_count() else "forkserver"
+    multiprocessing.set_forkserver_preload(PRELOAD)
+    received: list[int] = []
+    with tempfile.TemporaryDirectory(prefix="mcore-rl-") as meeting, ExitStack() as stack:
+        arguments = (ranks, Path(meeting), os.getpid(), dict(os.environ), function, args)
+        running = start_processes(_rank_main, arguments, ranks, join=False, start_method=method)
+
+        def pass_on(number: int, _: Any) -> None:
+            if signal.SIGINT in received:
+                raise KeyboardInterrupt
+            received.append(number)
+            for process in running.processes:
+                process.terminate()
+
+        for process in running.processes:
+            stack.callback(process.kill)
+        for number in (number for number in STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN):
+            stack.callback(signal.signal, number, signal.signal(number, pass_on))
+        try:
+            while not running.join(grace_period=0):
+                pass
+        except ProcessExitedException as death:
+            error = _cause(Path(meeting), death, bool(received))
+            if isinstance(error, Stopped) and signal.SIGINT in received:
+                raise KeyboardInterrupt(str(error)) from None
+            raise error from None
+        return pickle.loads((Path(meeting) / "result").read_bytes())
+
+
+def _cause(meeting: Path, death: Any, signalled: bool) -> Exception:
+    """A rank's death makes its peers' collectives fail too, so an error that we foresaw goes before the others."""
+    errors = [pickle.loads(path.read_bytes()) for path in sorted(meeting.glob("error-*"))]
+    if expected := [error for error in errors if isinstance(error, EXPECTED)]:
+        return expected[0]
+    if signalled:
+        return Stopped("Stopped.")
+    if (own := meeting / f"error-{death.error_index}").exists():
+        return RunError(f"Rank {death.error_index} failed:\n{pickle.loads(own.read_bytes())}")
+    how = f"was killed by {death.signal_name}" if death.signal_name else f"exited with status {death.exit_code}"
+    hint = " The system may have run out of memory." if death.signal_name == "SIGKILL" else ""
+    return RunError(f"Rank {death.error_index} {how}.{hint}")
+
+
+def _rank_main(
+    rank: int, ranks: int, meeting: Path, launcher: int, environment: dict[str, str], function: Any, args: Any
+) -> None:
+    gc.freeze()  # collecting would copy the pages shared with the other ranks
+    exit_with(launcher)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.environ.update(environment)
+    status = 0
+    try:
+        _join(rank, ranks, meeting)
+        result = function(*args)
+        if rank == 0:
+            _leave_behind(meeting / "result", result)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        # Leaving now could break a peer's last collective. The function may have ended the process group.
+        meeting_place = torch.distributed.FileStore(str(meeting / "end"), -1)
+        meeting_place.set(str(rank), "")
+        meeting_place.wait(list(map(str, range(ranks))), world.TIMEOUT)
+    except Exception as error:
+        _leave_behind(meeting / f"error-{rank}", error if isinstance(error, EXPECTED) else traceback.format_exc())
+        status = 1
+    sys.stdout.flush()
+    os._exit(status)  # without waiting for NCCL, whose peers may be gone
+
+
+def _leave_behind(path: Path, value: Any) -> None:
+    (draft := path.with_name(f".{path.name}")).write_bytes(pickle.dumps(value))
+    draft.rename(path)
+
+
+def _join(rank: int, ranks: int, meeting: Path) -> None:
+    start_logging(main=rank == 0)
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // ranks))
+    if ranks > gpu_count() > 0:  # NCCL refuses two ranks on one card unless it takes them for two hosts
+        os.environ |= {"NCCL_HOSTID": f"mcore-rl-{rank}", "NCCL_IB_DISABLE": "1"}
+    world.stay_on_loopback()
+    world.join(rank, ranks, rank, torch.distributed.FileStore(str(meeting / "store"), ranks))

@@ -1,0 +1,1 @@
+"""The Sampler, and the engines behind it. Nothing here knows a trainer."""

@@ -1,0 +1,151 @@
+"""What an inference engine has to do: tokens in, tokens out, and new weights on request."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from mcore_rl.bridges.mixers import is_recurrent, mixers_of
+from mcore_rl.bridges.source import MTP, VISION, Source
+from mcore_rl.data.sample import ImageSpan, Sample
+from mcore_rl.errors import UserError
+from mcore_rl.model.additions import require_mtp
+from mcore_rl.recipe import Recipe, RolloutConfig
+from mcore_rl.utils.logs import log
+
+SMALLEST_BLOCK = 256
+"""A recurrent state is cached only between blocks of hundreds of tokens, and that is paid for at every token."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int = 1
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    stop_tokens: Sequence[int] = ()
+    seed: int | None = None
+    logit_bias: dict[int, float] | None = None
+
+
+@dataclass
+class Completion:
+    tokens: np.ndarray
+    """The sampled ids, with the stop token if there is one."""
+    logprobs: np.ndarray
+    """Of each, after the temperature."""
+    truncated: bool
+    cached_tokens: int = 0
+    routes: np.ndarray | None = None
+    """[prompt and response but for the last token, layers, top k], if asked for."""
+
+    def to_sample(self, prompt: Sequence[int], **target_data: float | np.ndarray) -> Sample:
+        """Joins it to its prompt, for the trainer. A number in `target_data` stands for every sampled token."""
+        tokens, given = np.concatenate([prompt, self.tokens]), {"rollout_logprobs": self.logprobs} | target_data
+        data = {name: np.full(len(self.tokens), values, np.float32) for name, values in given.items()}
+        return Sample(tokens, np.arange(len(tokens)) >= len(prompt), data, routes=self.routes)
+
+
+@dataclass
+class EngineSpec:
+    """What is served and how, in terms that are the same for every engine."""
+
+    source: Source
+    config: RolloutConfig
+    context: int
+    """The most tokens of a prompt and its response."""
+    on_gpu: bool
+    vision: bool
+    max_pixels: int
+    return_routes: bool
+    sleeps: bool
+    seed: int
+    prefix_cache: bool = field(init=False)
+    shapes: dict[str, list[int]] = field(init=False)
+    """Of every tensor that an update has to bring, by plain name."""
+
+    @classmethod
+    def of(cls, recipe: Recipe, source: Source, context: int, on_gpu: bool, vision: bool, sleeps: bool) -> "EngineSpec":
+        settings = recipe.data.max_pixels, recipe.algorithm.router_replay, sleeps and on_gpu, recipe.train.seed
+        return cls(source, recipe.rollout, context, on_gpu, vision, *settings)
+
+    def __post_init__(self) -> None:
+        self._check()
+        config, source, recurrent = self.config, self.source, is_recurrent(self.source.model)
+        can_hit = not recurrent or config.max_turns > 1 or self.context - config.max_new_tokens > SMALLEST_BLOCK
+        self.prefix_cache = config.engine_args.get("enable_prefix_caching", config.prefix_cache and can_hit)
+        if self.prefix_cache and recurrent and config.draft_tokens:
+            log.warning(
+                "The prefix cache is off: with rollout.draft_tokens, vLLM can cache a recurrent state that has seen "
+                "rejected drafts, which corrupts later responses. Set rollout.draft_tokens=0 to have the cache."
+            )
+            self.prefix_cache = False
+        self.shapes = {
+            name: list(shape) for name, shape in source.naming.shapes.items() if not name.startswith((VISION, MTP))
+        }
+        for part in [VISION] * self.vision + [MTP] * bool(config.draft_tokens):
+            self.shapes |= {name: list(shape) for name, (_, shape) in source.tensors_of(part).items()}
+
+    def _check(self) -> None:
+        config, model = self.config, self.source.model
+        for count, heads in (mixer.heads(model) for mixer in mixers_of(model)):
+            if count % config.tp:
+                raise UserError(f"rollout.tp={config.tp} does not divide the model's {count} {heads}.")
+        if self.context > (limit := most_positions(self.source, self.context)):
+            raise UserError(
+                f"The longest prompt and rollout.max_new_tokens come to {self.context} tokens, but the model takes "
+                f"{limit}. Lower rollout.max_new_tokens or data.max_length."
+            )
+        if self.vision and not self.source.has(VISION):
+            raise UserError(f"There are images, but the model in {self.source.folder} has no vision tower.")
+        if self.return_routes and not model.moe:
+            raise UserError("algorithm.router_replay is set, but the model has no router.")
+        if config.draft_tokens:
+            require_mtp(self.source, "rollout.draft_tokens")
+            if self.return_routes:
+                raise UserError("algorithm.router_replay does not work with rollout.draft_tokens. Keep one of them.")
+            if not self.on_gpu:
+                raise UserError("rollout.draft_tokens needs GPUs: vLLM drafts only there. Set it to 0.")
+
+
+def most_positions(source: Source, default: int) -> int:
+    return source.config.get("text_config", source.config).get("max_position_embeddings", default)
+
+
+class Engine(Protocol):
+    """It runs in a process of its own. Once its work can go on no longer, its methods raise `ActorDied`."""
+
+    def __init__(self, on_gpu: bool) -> None:
+        """Does the slow imports, and touches no GPU."""
+
+    @staticmethod
+    def check_settings(config: RolloutConfig) -> None:
+        """Refuses, before anything starts, what this engine cannot do."""
+
+    async def start(self, spec: EngineSpec, seed: int) -> None:
+        """It starts without weights, and holds requests back until the first update has ended."""
+
+    async def generate(self, prompt: list[int], sampling: Sampling, images: Sequence[ImageSpan]) -> Completion:
+        """`prompt` has one token for each image."""
+
+    async def check(self) -> None: ...
+
+    async def sleep(self) -> None:
+        """Frees the GPU, weights included, until the next update."""
+
+    async def open_channel(self, opening: dict[str, Any]) -> None:
+        """Opens the receiving end of a weight-transfer channel. `opening` has the fields of `transfer.Opening`."""
+
+    async def begin_update(self) -> None:
+        """Requests in progress wait. Their caches are dropped, and computed again with the new weights."""
+
+    async def update(self, bucket: dict[str, Any]) -> None: ...
+
+    async def finish_update(self) -> None:
+        """Raises unless every tensor has arrived intact."""
+
+    async def take_drafts(self) -> tuple[int, int]:
+        """Returns the tokens accepted and drafted since the last call."""
+
+    async def close(self) -> None: ...

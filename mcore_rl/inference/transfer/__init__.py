@@ -1,0 +1,1 @@
+"""How named tensors reach the engines: in buckets, through a channel, with each one accounted for."""

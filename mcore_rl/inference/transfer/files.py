@@ -1,0 +1,42 @@
+"""Weights that the engines read from a model's own files, in any of its formats, with an adapter merged in."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mcore_rl.bridges.formats import open_model
+from mcore_rl.bridges.lora import Lora
+from mcore_rl.bridges.source import PARTS, Source
+from mcore_rl.inference.engine import Engine, EngineSpec
+from mcore_rl.inference.transfer.push import WeightSource
+
+
+class FileWeights(WeightSource):
+    def __init__(self, spec: EngineSpec, model: Path, adapter: Path | None) -> None:
+        super().__init__(spec)
+        self._files = {"model": str(model), "adapter": adapter and str(adapter)}
+
+    async def open(self, engines: Sequence[Engine]) -> None:
+        await self.accept(engines, "none", {"size": 0}, {})
+
+    async def begin(self) -> None:
+        self._buckets = iter([{"files": self._files}])
+
+    async def next_bucket(self) -> dict[str, Any] | None:
+        return next(self._buckets, None)
+
+
+def read_tensors(names: Iterable[str], model: str, adapter: str | None) -> Iterator[tuple[str, torch.Tensor]]:
+    source = open_model(model)
+    lora = Lora.open(source.rules, Path(adapter)) if adapter else None
+    factors = {name: lora.initial(name, 0, shape[0]) for name, shape in lora.shapes.items()} if lora else {}
+    for name in names:
+        tensor = whole_tensor(source, name)
+        yield name, lora.merge(name, 0, tensor, factors) if lora else tensor
+
+
+def whole_tensor(source: Source, name: str) -> torch.Tensor:
+    part = next((part for part in PARTS if name.startswith(part)), None)
+    return source.rows(name, 0, (source.tensors_of(part)[name][1] if part else source.naming.shapes[name])[0])

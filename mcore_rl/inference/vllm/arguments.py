@@ -1,0 +1,79 @@
+"""How the policy is presented to vLLM: a folder without weights, the tensors' names, and the engine's arguments."""
+
+from pathlib import Path
+from typing import Any
+
+from mcore_rl.bridges.locate import write_json
+from mcore_rl.bridges.mixers import is_recurrent
+from mcore_rl.bridges.naming import multimodal_name
+from mcore_rl.bridges.source import copy_side_files
+from mcore_rl.data.images import ImageReader
+from mcore_rl.inference.engine import EngineSpec
+
+MULTIMODAL = {"qwen3_5": "Qwen3_5ForConditionalGeneration", "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration"}
+"""vLLM has these models only with a vision tower, which it can be told to leave out."""
+FIXED = (
+    *("model", "load_format", "quantization", "logprobs_mode", "generation_config", "speculative_config"),
+    *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "worker_cls", "weight_transfer_config"),
+)
+CPU_CACHE_BYTES = 2**28
+
+
+def write_folder(spec: EngineSpec, folder: Path) -> None:
+    folder.mkdir()
+    copy_side_files(spec.source.folder, folder)
+    config, family = spec.source.config, _family(spec)
+    if family in MULTIMODAL and "text_config" not in config:
+        outer = {"model_type": family, "architectures": [MULTIMODAL[family]], "text_config": config}
+        write_json(folder / "config.json", outer | {"tie_word_embeddings": spec.source.model.tied_head})
+
+
+def renamed(spec: EngineSpec) -> dict[str, str]:
+    """Returns vLLM's name for each tensor whose plain name it would not know."""
+    text = (name for name in spec.shapes if _family(spec) in MULTIMODAL and not name.startswith("model.visual."))
+    return {name: multimodal_name(name) for name in text}
+
+
+def engine_arguments(spec: EngineSpec, folder: Path) -> dict[str, Any]:
+    config, recurrent = spec.config, is_recurrent(spec.source.model)
+    arguments: dict[str, Any] = {
+        "model": str(folder),
+        "load_format": "dummy",
+        "skip_tokenizer_init": not spec.vision,
+        "language_model_only": _family(spec) in MULTIMODAL and not spec.vision,
+        "dtype": "bfloat16" if spec.on_gpu or recurrent else "float32",  # vLLM's GDN has no fp32
+        "generation_config": "vllm",  # the model's own may ask for top-k or a repetition penalty
+        "logprobs_mode": "processed_logprobs",  # after the temperature
+        "max_model_len": spec.context,
+        "max_num_seqs": config.max_sequences,
+        "max_num_batched_tokens": max(8192 if spec.on_gpu else 1024, config.max_sequences),
+        "tensor_parallel_size": config.tp,
+        "enable_return_routed_experts": spec.return_routes,
+        "enforce_eager": not (spec.on_gpu and config.cuda_graphs),
+        "disable_log_stats": True,
+    }
+    if recurrent:
+        arguments |= {"mamba_ssm_cache_dtype": "float32", "gdn_prefill_backend": "triton"}
+    if config.tp > 1:
+        arguments["distributed_executor_backend"] = "mp"
+    if spec.on_gpu:
+        # The other MoE backends rearrange their weights after loading, which an update in place would undo.
+        arguments |= {"gpu_memory_utilization": config.gpu_memory, "moe_backend": "triton"}
+        arguments["enable_sleep_mode"] = spec.sleeps
+    else:
+        arguments["kv_cache_memory_bytes"] = CPU_CACHE_BYTES
+    if spec.vision:
+        size = ImageReader(spec.source.folder, spec.max_pixels).processor.size
+        arguments["mm_processor_kwargs"] = {"size": {edge: size[edge] for edge in ("shortest_edge", "longest_edge")}}
+        arguments["limit_mm_per_prompt"] = {"video": 0}
+    if config.draft_tokens:
+        arguments["speculative_config"] = {"method": "mtp", "num_speculative_tokens": config.draft_tokens}
+    arguments |= config.engine_args | {"enable_prefix_caching": spec.prefix_cache}
+    # With TP on Hopper vLLM would turn this fusion on, and FlashInfer compiles it with a system nvcc at run time.
+    compilation = dict(arguments.get("compilation_config") or {})
+    compilation["pass_config"] = {"fuse_allreduce_rms": False} | compilation.get("pass_config", {})
+    return arguments | {"compilation_config": compilation}
+
+
+def _family(spec: EngineSpec) -> str:
+    return spec.source.config["model_type"].removesuffix("_text")

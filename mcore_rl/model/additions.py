@@ -1,0 +1,31 @@
+"""What a recipe adds to the model, checked against it: adapters, and the use of its multi-token head."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from mcore_rl.bridges.families.blocks import mtp_tensors
+from mcore_rl.bridges.lora import Lora, kind_of
+from mcore_rl.bridges.rules import Rule
+from mcore_rl.bridges.source import MTP, Source
+from mcore_rl.errors import UserError
+from mcore_rl.recipe.schema import LoraConfig
+
+
+def choose_lora(config: LoraConfig, rules: Sequence[Rule]) -> Lora | None:
+    if not config.path:
+        return Lora.new(rules, config.rank, config.alpha, config.targets) if config.rank else None
+    lora = Lora.open(rules, Path(config.path).expanduser().absolute())
+    asked = {"rank": config.rank, "alpha": config.alpha, "targets": set(config.targets or ())}
+    found = {"rank": lora.rank, "alpha": lora.alpha, "targets": set(map(kind_of, lora.adapted))}
+    if differing := [name for name, value in asked.items() if value and value != found[name]]:
+        raise UserError(f"The adapter in lora.path has {lora.description}. Leave lora.{differing[0]} out.")
+    return lora
+
+
+def require_mtp(source: Source, key: str) -> None:
+    if not (source.has(MTP) and source.model.mtp_layers):
+        raise UserError(f"{key} is set, but the model in {source.folder} has no multi-token head. Set it to 0.")
+    if source.model.mtp_layers > 1:
+        raise UserError(f"{key} needs a multi-token head of one layer, but this one has {source.model.mtp_layers}.")
+    if missing := [name for name in mtp_tensors(source.model) if name not in source.tensors_of(MTP)]:
+        raise UserError(f"{key} is set, but the multi-token head in {source.folder} lacks {missing[0]}.")

@@ -1,0 +1,29 @@
+"""The token mixers. Each is one module that meets the `Mixer` protocol, and the rest of the code finds it in MIXERS."""
+
+from typing import Any, Protocol
+
+from mcore_rl.bridges.architecture import Architecture
+from mcore_rl.model.backends import Linears
+from mcore_rl.model.mixers import attention, gdn
+
+
+class Mixer(Protocol):
+    SYMBOL: str
+    """Its letter in Megatron's pattern of hybrid layers."""
+    SLOT: str
+    """Its field in Megatron's `HybridStackSubmodules`."""
+
+    def spec(self, model: Architecture, linear: Linears) -> Any:
+        """Returns the `ModuleSpec` from which Megatron builds it."""
+
+    def megatron_options(self, model: Architecture) -> dict[str, Any]:
+        """Returns its part of the `TransformerConfig`."""
+
+    def multiply_adds(self, model: Architecture, length: int) -> int:
+        """Counts those of one layer's forward pass over one sample."""
+
+    def activations(self, model: Architecture) -> float:
+        """Estimates the values that one layer keeps of each token for the backward pass, over all TP ranks."""
+
+
+MIXERS: dict[str, Mixer] = {"attention": attention, "gdn": gdn}

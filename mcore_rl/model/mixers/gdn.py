@@ -1,0 +1,115 @@
+"""GatedDeltaNet, under the parameter names of Megatron's own.
+
+Shapes: T tokens of the pack, H heads, D channels of a head. One projection gives the query, key, value and output gate
+z, each [T, H, D], and the two gates of the delta rule, each [T, H].
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core.transformer import MegatronModule, ModuleSpec, TransformerConfig
+
+from mcore_rl.bridges.architecture import Architecture
+from mcore_rl.kernels.convolution import conv_silu
+from mcore_rl.kernels.decay import decay_and_beta
+from mcore_rl.kernels.delta_rule import delta_rule
+from mcore_rl.kernels.norm import rms_norm
+from mcore_rl.kernels.sections import sections
+from mcore_rl.kernels.segments import Segments
+from mcore_rl.model.backends import Linears
+from mcore_rl.model.context import to_heads, to_tokens
+from mcore_rl.model.layers import parameter
+from mcore_rl.model.pack import Pack
+from mcore_rl.model.residual import around
+
+SYMBOL, SLOT = "G", "gdn_layer"
+
+
+def spec(model: Architecture, linear: Linears) -> ModuleSpec:
+    return ModuleSpec(GatedDeltaNet, submodules=linear)
+
+
+def megatron_options(model: Architecture) -> dict[str, Any]:
+    sizes = model.gdn
+    assert sizes is not None
+    return {
+        "linear_conv_kernel_dim": sizes.conv_width,
+        "linear_key_head_dim": sizes.key_dim,
+        "linear_value_head_dim": sizes.value_dim,
+        "linear_num_key_heads": sizes.key_heads,
+        "linear_num_value_heads": sizes.value_heads,
+    }
+
+
+def multiply_adds(model: Architecture, length: int) -> int:
+    sizes = model.gdn
+    assert sizes is not None
+    projected = 2 * sizes.key_channels + 3 * sizes.value_channels + 2 * sizes.value_heads
+    return length * (model.hidden_size * projected + 3 * sizes.value_channels * sizes.key_dim)
+
+
+def activations(model: Architecture) -> float:
+    sizes = model.gdn
+    assert sizes is not None
+    return 4 * sizes.key_channels + 5.5 * sizes.value_channels
+
+
+class GatedDeltaNet(MegatronModule):
+    def __init__(
+        self, config: TransformerConfig, submodules: Any, layer_number: int, pg_collection: Any, **_: Any
+    ) -> None:
+        super().__init__(config)
+        self.layer_number, self.cp, tp = layer_number, pg_collection.cp, pg_collection.tp
+        self.key_dim, self.value_dim = config.linear_key_head_dim, config.linear_value_head_dim
+        heads = config.linear_num_value_heads // tp.size()
+        keys, values = config.linear_num_key_heads // tp.size() * self.key_dim, heads * self.value_dim
+        self.sections = [keys, keys, values, values, heads, heads]
+
+        options = {"config": config, "init_method": config.init_method, "bias": False, "tp_group": tp}
+        options |= {"is_expert": False, "skip_bias_add": True}
+        self.in_proj = submodules.after_norm(
+            config.hidden_size, sum(self.sections) * tp.size(), gather_output=False, **options
+        )
+        self.conv1d = _Weight(parameter(config, 2 * keys + values, 1, config.linear_conv_kernel_dim, split_axis=0))
+        self.A_log = parameter(config, heads, split_axis=0)
+        self.dt_bias = parameter(config, heads, split_axis=0)
+        # One weight for all heads, so each TP rank sees only a part of its gradient, with or without SP.
+        self.out_norm = _Weight(parameter(config, self.value_dim, sum_gradients_across_tp_domain=True))
+        self.out_proj = submodules.row(values * tp.size(), config.hidden_size, input_is_parallel=True, **options)
+
+    def forward(self, hidden_states: torch.Tensor, packed_seq_params: Pack, **_: Any) -> tuple[torch.Tensor, None]:
+        mix = partial(self._mix, packed_seq_params.segments)
+        return around(self.in_proj, mix, self.out_proj, hidden_states), None
+
+    def _mix(self, segments: Segments, projected: torch.Tensor) -> torch.Tensor:
+        shapes = [(self.sections[0] // self.key_dim, self.key_dim)] * 2 + [(self.sections[-1], self.value_dim)] * 2
+        query, key, value, z, gates = sections(projected, [*shapes, (2, self.sections[-1])])
+        filters, keys = self.conv1d(), self.sections[0]
+
+        def convolved(x: torch.Tensor, start: int, unit_length: bool) -> torch.Tensor:
+            x = to_heads(x, self.cp)
+            return conv_silu(x, filters, segments, unit_length, start + self.cp.rank() * x.shape[1] * x.shape[2])
+
+        log_decay, beta = (to_heads(gate, self.cp) for gate in decay_and_beta(gates, self.A_log, self.dt_bias))
+        mixed = delta_rule(
+            convolved(query, 0, unit_length=True),
+            convolved(key, keys, unit_length=True),
+            convolved(value, 2 * keys, unit_length=False),
+            log_decay,
+            beta,
+            segments,
+        )
+        mixed = to_tokens(mixed, self.cp)
+        return rms_norm(mixed, self.out_norm(), self.config.layernorm_epsilon, gate=z).flatten(1)
+
+
+class _Weight(torch.nn.Module):
+    """Returns its weight. The call is what makes Megatron's DDP wait until the updated weight has arrived."""
+
+    def __init__(self, weight: torch.nn.Parameter) -> None:
+        super().__init__()
+        self.weight = weight
+
+    def forward(self) -> torch.Tensor:
+        return self.weight

@@ -1,0 +1,108 @@
+"""Reading a turn with vLLM's own reasoning and tool parsers, so that training reads it as serving does."""
+
+import ast
+import json
+import logging
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from jsonschema import Draft202012Validator
+from referencing import Registry
+
+from mcore_rl.errors import UserError, suggest
+from mcore_rl.inference.vllm.engine import ENVIRONMENT
+from mcore_rl.patches import whole_turn_parsing
+from mcore_rl.recipe import RolloutConfig
+
+TOOL_PARSERS = {"<function=": "qwen3_xml", "<tool_call>": "hermes", "<|python_tag|>": "llama3_json"}
+"""The first of these marks that a chat template has decides its parser."""
+MAX_OPEN_TAGS = 256
+"""vLLM searches the rest of the turn for the end of each, which would take quadratic time."""
+
+
+@dataclass
+class Call:
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass
+class Malformed:
+    reason: str
+
+
+class TurnParser:
+    def __init__(self, tokenizer: Any, config: RolloutConfig, tools: Sequence[dict[str, Any]] = ()) -> None:
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", ENVIRONMENT["VLLM_LOGGING_LEVEL"])
+        from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+        from vllm.reasoning import ReasoningParserManager
+        from vllm.tool_parsers import ToolParserManager
+
+        logging.getLogger("vllm.tool_parsers").setLevel(logging.CRITICAL)  # it logs a traceback for each bad call
+        template = str(tokenizer.chat_template)
+        by_template = next((name for mark, name in TOOL_PARSERS.items() if mark in template), "hermes")
+        tool_parser = _look_up("tool", ToolParserManager, config.tool_parser or by_template)
+        reasoning_parser = _look_up("reasoning", ReasoningParserManager, config.reasoning_parser or "qwen3")
+        self._schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
+        self._request = ChatCompletionRequest(messages=[], **({"tools": list(tools)} if tools else {}))
+        self._reasoning = reasoning_parser(tokenizer, chat_template_kwargs={"enable_thinking": True})
+        self._tools = tool_parser(tokenizer, self._request.tools)
+        whole_turn_parsing.apply(self._tools)
+
+    def split(self, text: str, thinking: bool) -> tuple[str, str]:
+        """Returns the reasoning, and what follows it with the calls. `thinking` says that the prompt opened it."""
+        if not (thinking or text.lstrip().startswith("<think>")):
+            return "", text.strip()
+        reasoning, content = self._reasoning.extract_reasoning(text, self._request)
+        return (reasoning or "").strip(), (content or "").strip()
+
+    def calls(self, text: str) -> tuple[str, list[Call | Malformed]]:
+        """Returns the text beside the calls, and the calls."""
+        if len(re.findall(r"<\s*+parameter\s*+=[^<>]*+(?=<)", text)) > MAX_OPEN_TAGS:
+            return text, [Malformed(f"it has more than {MAX_OPEN_TAGS} tags that lack their >")]
+        found = self._tools.extract_tool_calls(text, self._request)
+        if not found.tools_called:  # a server would return it as an answer, but the model learns more from being told
+            return text, [Malformed("it does not have the form that the system prompt shows")] * ("<tool_call>" in text)
+        return found.content or "", [self._read(call.function) for call in found.tool_calls]
+
+    def _read(self, function: Any) -> Call | Malformed:
+        with suppress(ValueError, RecursionError):
+            arguments = json.loads(function.arguments)
+            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+            if isinstance(arguments, dict):
+                schema = self._schemas.get(function.name, {})
+                return Call(function.name, {key: _typed(key, value, schema) for key, value in arguments.items()})
+        return Malformed("its arguments are not an object")
+
+
+def _look_up(kind: str, manager: Any, name: str) -> Any:
+    if name not in (known := manager.list_registered()):
+        raise UserError(f"rollout.{kind}_parser is {name!r}, which vLLM does not have. {suggest(name, known)}")
+    return getattr(manager, f"get_{kind}_parser")(name)
+
+
+def _typed(key: str, value: Any, schema: dict[str, Any]) -> Any:
+    """Keeps vLLM's reading unless the schema forbids it and allows another.
+
+    vLLM follows no `$ref`, and does not know the `None` and `['a']` that a template writes with Python's `str`.
+    """
+    own = (schema.get("properties") or {}).get(key)
+    if not isinstance(value, str) or not isinstance(own, dict):
+        return value
+    validator = Draft202012Validator(schema, registry=Registry()).evolve(schema=own)  # it fetches no remote schema
+    with suppress(Exception):  # a user's schema may be invalid in any way, and is then no guide
+        for reading in _readings(value):
+            if validator.is_valid(reading) or (reading is None and own.get("nullable")):
+                return reading
+    return value
+
+
+def _readings(text: str) -> Iterator[Any]:
+    yield text
+    for read in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError):
+            yield read(text)

@@ -1,1 +1,0 @@
-"""Moving the trainer's weights into the engines, and proving that they arrived."""

@@ -1,0 +1,1 @@
+"""What a run owns: its inputs, folder, progress, saves, metrics, signals and report."""

@@ -1,0 +1,70 @@
+"""What an RL step leaves behind: its episodes, its figures, and a warning if the run cannot be learning."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from mcore_rl.data.episode import is_flat, usable
+from mcore_rl.recipe import Recipe
+from mcore_rl.rollout.queue import RolloutBatch
+from mcore_rl.rollout.records import measure, write_rollouts
+from mcore_rl.run.folder import RunFolder, writing
+from mcore_rl.utils.logs import log
+from mcore_rl.utils.stopwatch import Stopwatch
+
+FLAT_STEPS = 5
+"""In a row, before the first warning. Each further warning needs twice as many."""
+
+
+@dataclass
+class Monitor:
+    folder: RunFolder
+    recipe: Recipe
+    stopwatch: Stopwatch
+    devices: int
+    peak_flops: float
+    _flat_steps: int = 0
+    _patience: int = FLAT_STEPS
+    _writer: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
+
+    def rollouts(self, batch: RolloutBatch, step: int) -> dict[str, float]:
+        """Returns the batch's figures. Its file is written while the update runs."""
+        self._written: Future[None] = self._writer.submit(self._write, batch, step)
+        self._tokens = sum(len(sample) for group in batch.trained for one in group for sample in one.samples)
+        metrics = measure(batch, step, self.recipe.data.max_length)
+        self._watch_for_no_signal(batch, metrics)
+        return metrics
+
+    def timing(self, flops: float) -> dict[str, float]:
+        self._written.result()
+        seconds = self.stopwatch.seconds | {"step": self.stopwatch.elapsed}
+        metrics = {f"timing_s/{name}": value for name, value in seconds.items()}
+        metrics["perf/throughput"] = self._tokens / seconds["step"] / self.devices
+        return metrics | ({"perf/mfu/actor": flops / seconds["update_actor"] / self.peak_flops} if flops else {})
+
+    def close(self) -> None:
+        self._writer.shutdown()
+
+    def _write(self, batch: RolloutBatch, step: int) -> None:
+        with writing(self.folder.rollouts(step)) as path:
+            write_rollouts(path, batch)
+
+    def _watch_for_no_signal(self, batch: RolloutBatch, metrics: dict[str, float]) -> None:
+        rewards = {one.reward for group in batch.trained for one in usable(group)}
+        # A group of one, a critic and REINFORCE++ learn from differences between prompts too.
+        across_groups = self.recipe.rollout.n == 1 or self.recipe.algorithm.advantage in ("gae", "reinforce++")
+        flat = len(rewards) == 1 if across_groups else bool(rewards) and all(map(is_flat, batch.trained))
+        self._flat_steps = self._flat_steps + 1 if flat else 0
+        if self._flat_steps < self._patience:
+            return
+        self._patience *= 2
+        causes = [
+            f"reward.function ({self.recipe.reward.function}) expects another form of answer than the prompt asks for"
+        ]
+        if (cut := metrics["response_length/clip_ratio"]) > 0.5:
+            causes.insert(0, f"{cut:.0%} of the responses are cut at rollout.max_new_tokens or rollout.max_turns")
+        causes += ["the prompts are too hard or too easy for this model", "rollout.temperature or rollout.n is too low"]
+        all_equal = f", and the last step's are all {min(rewards):g}" if len(rewards) == 1 else ""
+        log.warning(
+            f"For {self._flat_steps} steps every group has been flat: its rewards are equal{all_equal}. So the rewards "
+            f"teach nothing. Likely causes: {'; '.join(causes)}. Read some episodes in {self.folder.path / 'rollouts'}."
+        )

@@ -1,0 +1,123 @@
+"""Opening a run in its folder, and seeing to it that the run ends with its last finished step saved."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from tqdm import tqdm
+
+from mcore_rl.data.dataset import Dataset
+from mcore_rl.errors import Interrupted, Stopped
+from mcore_rl.recipe import Recipe, require
+from mcore_rl.run import history
+from mcore_rl.run.folder import RunFolder, has_weights
+from mcore_rl.run.inputs import Inputs, Load, read_inputs
+from mcore_rl.run.progress import Progress, legacy_fingerprint
+from mcore_rl.run.steps import Steps, Trained, Validate
+from mcore_rl.run.stopping import Stop
+from mcore_rl.run.trackers import check_trackers, tracking
+from mcore_rl.trainer.provenance import describe_training
+from mcore_rl.utils.logs import log
+
+
+def inputs_of[D: Dataset](recipe: Recipe, load: Load[D], devices: int | None) -> Inputs[D]:
+    """Checks the model, the layout and every data row. Nothing is written to the output folder."""
+    require(recipe, "model.path", "data.train", "output")
+    check_trackers(recipe.logging)
+    return read_inputs(recipe, load, devices, legacy_fingerprint(folder_of(recipe)))
+
+
+def folder_of(recipe: Recipe) -> RunFolder:
+    return RunFolder(Path(recipe.output).expanduser().absolute())
+
+
+@dataclass
+class Run[D: Dataset]:
+    """A run that has work left. It can be pickled, for ranks in other processes."""
+
+    inputs: Inputs[D]
+    folder: RunFolder
+    progress: Progress
+
+    @classmethod
+    def open(cls, inputs: Inputs[D], command: str, stack: ExitStack, main: bool = True) -> "Run[D] | None":
+        """Locks the folder until `stack` closes. Returns None, and changes nothing, if the run there is finished."""
+        recipe, folder = inputs.recipe, folder_of(inputs.recipe)
+        if main:
+            stack.enter_context(folder.locked())
+        progress = Progress.of(inputs, command, folder)
+        changed, steps_left = history.changes(folder, recipe), progress.step < progress.total_steps
+        if not steps_left and changed:
+            log.warning(f"No step is left for these changes to act on: {changed}.")
+        if not steps_left and _is_exported(folder, progress):
+            log.info(
+                f"The run in {folder.path} is already finished, at step {progress.step}. To go on, raise train.steps."
+            )
+            return None
+        for data in inputs.datasets:
+            log.info(data.summary())
+        if main:
+            folder.check_writable()
+            progress.check_weights(inputs, folder)
+            describe_training(inputs.source, recipe, inputs.renderer, command)
+            folder.rewind(progress.step)
+            if steps_left:
+                history.record(folder, recipe, progress.step)
+        if progress.step:
+            with_changes = f", with {changed}" if changed and steps_left else ""
+            log.info(f"Resuming after step {progress.step} of {progress.total_steps}{with_changes}.")
+        return cls(inputs, folder, progress)
+
+    @property
+    def checkpoint(self) -> Path | None:
+        return self.folder.checkpoint(self.progress.step) if self.progress.step else None
+
+    @contextmanager
+    def training(
+        self,
+        trainer: Trained,
+        stop: Stop,
+        validate: Validate,
+        shown: str,
+        main: bool = True,
+        can_save: Callable[[], bool] = lambda: False,
+    ) -> Iterator[Steps]:
+        """Saves the last finished step if a stop ends the block, or an error after which `can_save`.
+
+        Of several ranks that run the loop, only the `main` one writes and prints. `shown` is the progress bar's metric.
+        """
+        progress = self.progress
+        with ExitStack() as stack:
+            track = stack.enter_context(tracking(self.inputs.recipe, self.folder, progress.step + 1)) if main else None
+            bar = stack.enter_context(
+                tqdm(total=progress.total_steps, initial=progress.step, unit="step", disable=not main)
+            )
+
+            def report(step: int, metrics: dict[str, float]) -> None:
+                if track:
+                    track(step, metrics)
+                if shown in metrics:
+                    bar.set_postfix({shown: f"{metrics[shown]:.4g}"}, refresh=False)
+                bar.update(step - bar.n)
+
+            config, scoring = self.inputs.recipe.train, validate if self.inputs.val else None
+            steps = Steps(config, self.folder, progress, trainer, stop, scoring, report, main)
+            try:
+                yield steps
+            except Interrupted:
+                raise Stopped(steps.save_what_is_finished()) from None
+            except Exception:
+                if can_save() and steps.has_unsaved:
+                    said = steps.save_what_is_finished()
+                    if stop.requested:  # the signal has hit other processes too, and their end caused the error
+                        raise Stopped(said) from None
+                    log.info(f"Step {steps.saved_step} is saved.")
+                raise
+
+
+def _is_exported(folder: RunFolder, progress: Progress) -> bool:
+    """Release 0.1.0 did not record the step of its export."""
+    folders = ["hf", *["adapter"] * bool(progress.identity["lora"])]
+    recorded = folder.marker().get("exported", progress.step)
+    return recorded == progress.step and all(has_weights(folder.path / name) for name in folders)

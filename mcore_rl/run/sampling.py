@@ -1,0 +1,136 @@
+"""`sample`: scored episodes for every row of the data, as a file that `sft` can train on."""
+
+import asyncio
+import json
+from collections import deque
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import IO, Any
+
+from tqdm import tqdm
+
+from mcore_rl.bridges.locate import read_json
+from mcore_rl.bridges.ownership import describe_file, refusal
+from mcore_rl.bridges.source import Source
+from mcore_rl.data.dataset import PromptDataset
+from mcore_rl.data.episode import Group, usable
+from mcore_rl.data.problems import plural
+from mcore_rl.errors import UserError
+from mcore_rl.inference.engine import Sampling
+from mcore_rl.inference.sampler import Sampler
+from mcore_rl.recipe import Recipe, require
+from mcore_rl.rollout.records import group_lines
+from mcore_rl.rollout.task import Task
+from mcore_rl.rollout.worker import RolloutWorker
+from mcore_rl.run.folder import replace_file, writing
+from mcore_rl.run.inputs import load_renderer
+from mcore_rl.run.run import folder_of
+from mcore_rl.run.trained_model import open_trained
+from mcore_rl.utils.event_loop import cancel
+from mcore_rl.utils.logs import log
+from mcore_rl.utils.processes import reaping
+
+SAMPLES, STATE = "samples.jsonl", "sample.json"
+MOST_WAITING = 8
+"""Groups are written in the data's order. So many times as many as are playing may wait behind a slow one."""
+
+
+def run_sample(recipe: Recipe) -> None:
+    require(recipe, "model.path", "data.train", "output")
+    folder = folder_of(recipe)
+    path, state_path = folder.path / SAMPLES, folder.path / STATE
+    with reaping(), ExitStack() as stack:
+        recipe, source = open_trained(recipe)
+        task, renderer = Task(recipe.rollout, recipe.reward, keeps_chats=True), load_renderer(recipe, source)
+        prompts = task.load_prompts(recipe.data.train, renderer, recipe.data)
+        context = task.prepare([prompts], renderer, source)
+        stack.enter_context(folder.locked(".sample.lock"))
+        identity = _identity(recipe, source, prompts)
+        if _is_finished(path, state_path, identity):
+            log.info(f"{path} is already finished. To sample again, change output.")
+            return
+        log.info(prompts.summary())
+        replace_file(state_path, json.dumps({"identity": identity}))
+        if first := _resume(path, recipe.rollout.n):
+            log.info(f"Resuming after {plural(first, 'row')} of {len(prompts):,}.")
+        sampler = stack.enter_context(Sampler(recipe, source, context, prompts.has_images))
+        worker = task.worker(sampler.pool, renderer, recipe.data, stack)
+        with writing(path), path.open("a") as file:
+            dropped = sampler.loop.wait(_play(worker, prompts, first, file))
+        replace_file(state_path, json.dumps({"identity": identity, "finished_bytes": path.stat().st_size}))
+    log.info(
+        f"The episodes are in {path}." + f" {plural(dropped, 'episode')} failed, and were left out." * bool(dropped)
+    )
+
+
+async def _play(worker: RolloutWorker, prompts: PromptDataset, first: int, file: IO[str]) -> int:
+    """Returns the count of the episodes that failed."""
+    config, dropped = worker.config, 0
+    at_once = -(-2 * config.max_sequences * len(worker.pool.actors) // config.n)  # so that the engines never run dry
+    turns, waiting = asyncio.Semaphore(at_once), deque[asyncio.Task[Group]]()
+
+    async def group(index: int) -> Group:
+        async with turns:
+            return await worker.group(prompts[index], config.n, Sampling(temperature=config.temperature), [3, index])
+
+    try:
+        for index in tqdm(range(first, len(prompts)), initial=first, total=len(prompts), unit="row"):
+            for later in range(index + len(waiting), min(index + MOST_WAITING * at_once, len(prompts))):
+                waiting.append(asyncio.create_task(group(later)))
+            episodes = await waiting.popleft()
+            file.write("".join(group_lines(index, usable(episodes))))
+            file.flush()
+            dropped += len(episodes) - len(usable(episodes))
+    finally:
+        await cancel(waiting)
+    return dropped
+
+
+def _identity(recipe: Recipe, source: Source, prompts: PromptDataset) -> dict[str, Any]:
+    """Returns what has to stay the same for the lines of one file to be alike."""
+    adapter = sorted(Path(recipe.lora.path).rglob("*.safetensors")) if recipe.lora.path else []
+    identity = {
+        "the model": [source.fingerprint(), source.checksum, *map(describe_file, adapter)],
+        "the data": prompts.fingerprint,
+        "reward.function": recipe.reward.function,
+        "reward.by_source": recipe.reward.by_source,
+    }
+    keys = ("n", "temperature", "max_new_tokens", "max_turns", "environment", "tools")
+    return identity | {f"rollout.{key}": asdict(recipe.rollout)[key] for key in keys}
+
+
+def _is_finished(path: Path, state_path: Path, identity: dict[str, Any]) -> bool:
+    state = read_json(state_path) if state_path.exists() else {}
+    if "identity" not in state and (taken := [one for one in (state_path, path) if one.exists()]):
+        raise refusal(taken[0], "Move it away, or change output.")
+    if not (path.exists() and path.stat().st_size):
+        return False
+    if changed := [name for name, value in identity.items() if state["identity"].get(name) != value]:
+        raise UserError(f"Cannot go on with {path}: {' and '.join(changed)} changed since it was begun. Change output.")
+    return state.get("finished_bytes") == path.stat().st_size
+
+
+def _resume(path: Path, n: int) -> int:
+    """Cuts off the group that a kill left unfinished, and returns the index of the first row to play."""
+    if not path.exists():
+        return 0
+    last, lines, start, end = -1, 0, 0, 0
+    with path.open("r+b") as file:
+        for number, line in enumerate(file, 1):
+            if not line.endswith(b"\n"):
+                break
+            try:
+                index = json.loads(line)["group"]
+            except (ValueError, LookupError, TypeError):
+                raise UserError(
+                    f"{path}, line {number} is not one of its episodes. Remove it, or change output."
+                ) from None
+            if index < last:
+                raise UserError(f"{path}, line {number} is out of order, so the file has been edited. Change output.")
+            if index != last:
+                last, lines, start = index, 0, end
+            lines, end = lines + 1, end + len(line)
+        whole = lines >= n or last < 0
+        file.truncate(end if whole else start)
+    return last + whole

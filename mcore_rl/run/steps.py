@@ -1,0 +1,189 @@
+"""The steps of a run, and what follows each: its record, validation, save and export."""
+
+import json
+import math
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Protocol
+
+from mcore_rl.distributed import world
+from mcore_rl.errors import Interrupted, RunError
+from mcore_rl.recipe import TrainConfig
+from mcore_rl.run.folder import BEFORE, RunFolder, as_json, has_weights, replace_file
+from mcore_rl.run.progress import Progress
+from mcore_rl.run.stopping import Stop
+from mcore_rl.trainer.schedule import learning_rate
+from mcore_rl.utils.logs import log
+from mcore_rl.utils.text import printable
+
+type Metrics = dict[str, float]
+type Validate = Callable[[int], Metrics]
+"""Scores the held-out data after the step with the given number."""
+
+
+class Trained(Protocol):
+    def step(self, lr: float) -> float: ...
+
+    def save(self, folder: Path, progress: dict[str, Any]) -> None: ...
+
+    def export(self, folder: Path) -> None: ...
+
+    def export_adapter(self, folder: Path) -> None: ...
+
+
+class Steps:
+    """Yields each remaining step's rows. The loop calls `apply_gradient` and `finished`, and this does the rest.
+
+    Every rank of a loop goes through it alike, and only the `main` one writes.
+    """
+
+    def __init__(
+        self,
+        config: TrainConfig,
+        folder: RunFolder,
+        progress: Progress,
+        trainer: Trained,
+        stop: Stop,
+        validate: Validate | None,
+        report: Callable[[int, Metrics], None],
+        main: bool,
+    ) -> None:
+        self._config, self._folder, self._progress, self._trainer = config, folder, progress, trainer
+        self._stop, self._validate, self._report, self._main = stop, validate, report, main
+        self.metrics: Metrics = {}
+        """Of the step in progress. They are recorded when the loop asks for the next."""
+        self.saved_step, self._saved_at = progress.step, time.monotonic()
+        self._last_finished: dict[str, Any] | None = progress.snapshot()
+        self._recorded, self._skipped_in_a_row = progress.step, 0
+
+    @property
+    def number(self) -> int:
+        return self._progress.step
+
+    @property
+    def left(self) -> int:
+        return self._progress.total_steps - self._progress.step
+
+    @property
+    def has_unsaved(self) -> bool:
+        """Whether the trainer holds a finished step, and no part of a later one, that is in no checkpoint."""
+        return self._last_finished is not None and self._last_finished["step"] > self.saved_step
+
+    def __iter__(self) -> Iterator[list[int]]:
+        self._catch_up()
+        while self.left:
+            self._progress.step += 1
+            self.metrics = {}
+            yield self._progress.order.take(self._config.batch_size)
+            self._end_step()
+        self._export_result()
+
+    def apply_gradient(self, frozen: bool = False) -> Metrics:
+        """Steps the optimizer at the schedule's rate or, if `frozen`, at none."""
+        lr = 0.0 if frozen else learning_rate(self._config, self.number, self._progress.total_steps)
+        self._stop.at_once, self._last_finished = False, None
+        if math.isfinite(grad_norm := self._trainer.step(lr)):
+            self._skipped_in_a_row = 0
+        else:
+            self.skip("its gradient is not finite")
+        return {"grad_norm": grad_norm, "lr": lr}
+
+    def skip(self, reason: str) -> None:
+        self._progress.skipped += 1
+        self._skipped_in_a_row += 1
+        self._skip_reason = reason
+        log.warning(f"Step {self.number} was skipped: {reason}.")
+
+    def finished(self, metrics: Metrics) -> None:
+        """Says that the step's updates are done. From here on, a stop saves this step."""
+        self.metrics |= metrics
+        self._stop.at_once = False
+        self._progress.validation_due = bool(self._validate) and self._progress.due(self._config.val_every)
+        self._last_finished = self._progress.snapshot()
+
+    def save_what_is_finished(self) -> str:
+        """Returns the sentence that tells the user where the run stands."""
+        if self._last_finished and self.has_unsaved:
+            self._stop.at_once = False
+            self._record(self._last_finished["step"])
+            self._save(self._last_finished)
+            self._stop.at_once = False  # the run is ending anyway, and should get to say so
+        world.wait_for_all()  # the first rank to raise ends the others, and the main one may still be writing
+        if not self.saved_step:
+            return "Stopped before the first step had finished. Run the same command to start again."
+        return f"Stopped after step {self.saved_step}, which is saved. Run the same command to resume."
+
+    def _catch_up(self) -> None:
+        """Validates before the first step, and does what a stop kept the last one from doing."""
+        if self._validate and self.number == 0:
+            metrics = self._validation()
+            if self._main:
+                replace_file(self._folder.path / BEFORE, json.dumps(as_json(metrics), indent=2) + "\n")
+        elif self._validate and self._progress.validation_due:
+            metrics = self._validation()
+            if self._main:
+                self._folder.amend(self.number, metrics)
+                self._report(self.number, metrics)
+        if self.number and not world.from_all_ranks(has_weights(self._folder.export(self.number)))[0]:
+            self._export_if_due()
+
+    def _end_step(self) -> None:
+        config, progress = self._config, self._progress
+        if progress.validation_due:
+            self.metrics |= self._validation()
+        self._last_finished = progress.snapshot()
+        self._record(self.number)
+        if self._skipped_in_a_row >= config.max_skipped_steps:
+            self._last_finished = None  # an earlier checkpoint is the better one to resume from
+            world.wait_for_all()
+            raise RunError(self._too_many_skips())
+        by_clock = config.save_every is None and time.monotonic() - self._saved_at > 60 * config.save_minutes
+        stop, by_clock = map(any, zip(*world.from_all_ranks((self._stop.requested, by_clock)), strict=True))
+        if stop:
+            raise Interrupted
+        if by_clock or progress.due(config.save_every):
+            self._save(self._last_finished)
+        self._export_if_due()
+
+    def _validation(self) -> Metrics:
+        assert self._validate is not None
+        metrics = self._validate(self.number)
+        self._progress.validation_due = False
+        headline = [name for name in metrics if name == "val/loss" or (name.startswith("val-core") and "mean@" in name)]
+        log.info(f"Step {self.number}: " + ", ".join(f"{printable(name)} {metrics[name]:.4f}" for name in headline))
+        return metrics
+
+    def _record(self, step: int) -> None:
+        if step > self._recorded and self._main:
+            metrics = self.metrics | {"train/skipped_steps": self._progress.skipped}
+            self._folder.record(step, metrics)
+            self._report(step, metrics)
+        self._recorded = step
+
+    def _save(self, snapshot: dict[str, Any]) -> None:
+        self._last_finished = None  # a save that fails is not tried again
+        self._trainer.save(self._folder.checkpoint(snapshot["step"]), snapshot)
+        self.saved_step, self._saved_at, self._last_finished = snapshot["step"], time.monotonic(), snapshot
+        if self._main:
+            self._folder.saved(self._config.keep_checkpoints)
+        world.wait_for_all()
+        self._stop.at_once = not self._stop.requested
+
+    def _export_if_due(self) -> None:
+        if self._config.export_every and self.number % self._config.export_every == 0:
+            self._trainer.export(self._folder.export(self.number))
+
+    def _export_result(self) -> None:
+        if self._progress.identity["lora"]:
+            self._trainer.export_adapter(self._folder.path / "adapter")
+        self._trainer.export(self._folder.path / "hf")
+        if self._main:
+            self._folder.mark(exported=self.number)
+        log.info(f"The trained model is in {self._folder.path / 'hf'}.")
+
+    def _too_many_skips(self) -> str:
+        count = f"{self._skipped_in_a_row} times in a row (train.max_skipped_steps), up to step {self.number}"
+        if "gradient" in self._skip_reason:
+            return f"The gradient was not finite {count}. Check the weights for NaN, or lower train.lr and resume."
+        return f"A step was skipped {count}: {self._skip_reason}."

@@ -1,0 +1,41 @@
+"""Trainer ranks in other processes, called as one `Trainer`."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import torch.distributed as dist
+
+from mcore_rl.bridges.source import Source
+from mcore_rl.distributed.handle import Ranks, on_ranks
+from mcore_rl.distributed.interrupt import Interrupt
+from mcore_rl.recipe import Recipe
+from mcore_rl.trainer.rank import TrainerRank
+
+
+class RemoteTrainer[R: TrainerRank](Ranks[R]):
+    forward_backward = on_ranks(TrainerRank.forward_backward)
+    score = on_ranks(TrainerRank.score)
+    reference_logprobs = on_ranks(TrainerRank.reference_logprobs)
+    read_reference = on_ranks(TrainerRank.read_reference)
+    step = on_ranks(TrainerRank.step)
+    save = on_ranks(TrainerRank.save)
+    export = on_ranks(TrainerRank.export)
+    export_adapter = on_ranks(TrainerRank.export_adapter)
+    offload = on_ranks(TrainerRank.offload)
+    onload = on_ranks(TrainerRank.onload)
+    release_memory = on_ranks(TrainerRank.release_memory)
+
+    _interrupt: Interrupt | None = None
+
+    async def start(self, recipe: Recipe, source: Source, checkpoint: Path | None) -> None:
+        self.host, size = self.slots[0].host, len(self.slots)
+        self.port = await self.first(TrainerRank.listen, self.host)
+        await self.each(TrainerRank.join, [(rank, size, self.host, self.port) for rank in range(size)])
+        self.kernels, self.peak_flops = (await self.all(TrainerRank.build, recipe, source, checkpoint))[0]
+        self._interrupt = Interrupt(dist.TCPStore(self.host, self.port))
+
+    def interrupt(self) -> None:
+        """Makes the pass or export in progress, and all later ones, raise Interrupted."""
+        if self._interrupt:
+            with suppress(dist.DistError):  # rank 0 has died, and the call in progress will say so
+                self._interrupt.request()

@@ -1,0 +1,33 @@
+"""What a run prints."""
+
+import logging
+import sys
+import threading
+import warnings
+
+from tqdm import tqdm
+
+from mcore_rl.utils.text import printable
+
+log = logging.getLogger("mcore_rl")
+tqdm.set_lock(threading.RLock())  # its default lock is a named semaphore, which a killed rank would leak
+
+
+class _AboveProgressBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        text = printable(self.format(record), keep="\n")  # a message may quote a user's or a model's text
+        tqdm.write(("Warning: " if record.levelno >= logging.WARNING else "") + text, file=sys.stderr)
+
+
+def start_logging(main: bool = True) -> None:
+    """Only the main process speaks, so that a message appears once however many ranks there are."""
+    log.handlers, log.propagate = [_AboveProgressBar()], False
+    log.setLevel(logging.INFO if main else logging.ERROR)
+    hush_megatron()
+
+
+def hush_megatron() -> None:
+    """It warns at length about optional packages, none of which this project's modules need."""
+    warnings.filterwarnings("ignore", module=r"megatron\.|fla\.")
+    for name in ("megatron", "torch.utils.cpp_extension"):
+        logging.getLogger(name).setLevel(logging.ERROR)

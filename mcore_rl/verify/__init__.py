@@ -1,0 +1,1 @@
+"""Checks of the product against transformers, and of a recipe against a toy."""

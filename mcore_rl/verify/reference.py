@@ -1,0 +1,67 @@
+"""transformers as the independent reference: plain torch, one sample at a time, and none of our weight rules."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mcore_rl.bridges.locate import read_json
+from mcore_rl.data.images import open_image
+from mcore_rl.data.sample import Sample
+from mcore_rl.patches import transformers_kernels
+from mcore_rl.toy.model import split_experts
+from mcore_rl.utils.hugging_face import model_class, quiet_transformers
+
+
+def load_reference(folder: Path, dtype: torch.dtype = torch.float32, layers: int | None = None) -> Any:
+    """The model in a Hugging Face folder, or its first `layers`."""
+    config = quiet_transformers().AutoConfig.from_pretrained(folder)
+    transformers_kernels.apply()
+    if layers:
+        text = config.get_text_config()
+        text.num_hidden_layers = layers
+        if getattr(text, "layer_types", None):
+            text.layer_types = text.layer_types[:layers]
+    loader = model_class(read_json(folder / "config.json"))
+    return loader.from_pretrained(folder, config=config, dtype=dtype, experts_implementation="eager")
+
+
+def reference_logits(model: Any, sample: Sample) -> torch.Tensor:
+    """[targets, vocabulary], in fp32."""
+    tokens = torch.tensor(sample.tokens, device=model.device)
+    seen: dict[str, torch.Tensor] = {}
+    if sample.images:
+        processor = quiet_transformers().AutoImageProcessor.from_pretrained(model.name_or_path)
+        sizes = [(one.columns * 32, one.rows * 32) for one in sample.images]
+        images = [open_image(one.source).resize(size) for one, size in zip(sample.images, sizes, strict=True)]
+        seen = dict(processor(images=images, do_resize=False, return_tensors="pt").to(model.device))
+        seen["mm_token_type_ids"] = (tokens == model.config.image_token_id).long()[None]
+    return model(tokens[None], use_cache=False, **seen).logits[0, :-1][sample.loss_mask[1:].tolist()].float()
+
+
+def reference_logprobs(model: Any, sample: Sample, temperature: float = 1.0) -> torch.Tensor:
+    targets = torch.tensor(sample.tokens[sample.loss_mask], device=model.device)
+    return (reference_logits(model, sample) / temperature).log_softmax(-1).gather(1, targets[:, None])[:, 0]
+
+
+def reference_backward(model: Any, samples: Sequence[Sample]) -> torch.Tensor:
+    """Leave the gradient of the mean cross-entropy on the model, and return all targets' log-probabilities."""
+    model.zero_grad()
+    count, logprobs = sum(sample.num_targets for sample in samples), []
+    for sample in samples:
+        logprobs.append(reference_logprobs(model, sample))
+        (-logprobs[-1].sum() / count).backward()
+    return torch.cat(logprobs).detach()
+
+
+def plain_tensors(model: Any, gradients: bool = False, vision: bool = False) -> dict[str, torch.Tensor]:
+    """The text model's weights, or their gradients, under the names that `Trainer.export_weights` uses."""
+    tensors: dict[str, torch.Tensor] = {}
+    for name, weight in model.named_parameters():
+        if vision or ".visual." not in name:
+            values = (
+                weight.detach() if not gradients else torch.zeros_like(weight) if weight.grad is None else weight.grad
+            )
+            tensors.update(split_experts(name.replace(".language_model.", "."), values))
+    return tensors

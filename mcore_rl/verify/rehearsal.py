@@ -1,0 +1,73 @@
+"""A recipe tried on CPU with a toy of its architecture: two steps, with a save and a resume between them."""
+
+import copy
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from mcore_rl.bridges.families import family_of, read_architecture
+from mcore_rl.bridges.locate import config_folder, read_json
+from mcore_rl.bridges.lora import kind_of
+from mcore_rl.bridges.source import copy_side_files
+from mcore_rl.data.dataset import load_chats, load_prompts
+from mcore_rl.data.renderer import Renderer
+from mcore_rl.errors import RunError, UserError
+from mcore_rl.model.additions import choose_lora
+from mcore_rl.recipe import Recipe, dump_recipe, require
+from mcore_rl.recipe.layout import resolve_layout
+from mcore_rl.recipe.schema import LoraConfig
+from mcore_rl.rollout.tools.toolbox import tool_schemas
+from mcore_rl.toy.model import shrink, write_random_model
+from mcore_rl.utils.logs import log
+
+LAYERS, ROWS, TOKENS, NEW_TOKENS = 4, 2, 512, 16
+
+
+def rehearse(command: str, recipe: Recipe) -> None:
+    require(recipe, "model.path", "data.train")
+    files = config_folder(recipe.model.path)
+    config = read_json(files / "config.json")
+    model = read_architecture(config)
+    resolve_layout(recipe.parallel, model)
+    if lora := choose_lora(recipe.lora, family_of(model.model_type).rules(model)):  # a given one would not fit the toy
+        recipe = replace(recipe, lora=LoraConfig(lora.rank, lora.alpha, sorted(set(map(kind_of, lora.adapted)))))
+    renderer = Renderer.load(files, recipe.data, recipe.model.trust_remote_code)
+    load = load_chats if command == "sft" else partial(load_prompts, tools=tool_schemas(recipe.rollout))
+    for data in filter(None, (recipe.data.train, recipe.data.val)):  # under the real limits, which the toy's are not
+        log.info(load(data, renderer, recipe.data).summary())
+
+    with tempfile.TemporaryDirectory(prefix="mcore-rl-rehearsal-") as name:
+        folder = Path(name)
+        (folder / "toy").mkdir()
+        copy_side_files(files, folder / "toy")
+        write_random_model(folder / "toy", shrink(config, LAYERS, vocab_size=model.vocab_size))
+        (folder / "recipe.yaml").write_text(dump_recipe(reduced(recipe, folder)))
+        for steps in (1, 2):
+            arguments = [sys.executable, "-m", "mcore_rl", command, f"{folder}/recipe.yaml", f"train.steps={steps}"]
+            if status := subprocess.call(arguments, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}):
+                raise (UserError if status == 2 else RunError)(f"The rehearsal failed, in step {steps}.")
+    log.info("The rehearsal passed: two steps, a save, a resume and an export. Its files are removed.")
+
+
+def reduced(recipe: Recipe, folder: Path) -> Recipe:
+    small = copy.deepcopy(recipe)
+    small.output, small.ray.address, small.logging.wandb_project = str(folder / "run"), None, None
+    model, data, parallel, train, rollout = small.model, small.data, small.parallel, small.train, small.rollout
+    model.path, model.dtype, model.backend, model.fp8 = str(folder / "toy"), "float32", "native", False
+    data.max_length, data.overlong, data.on_error, data.val_rows = min(data.max_length, TOKENS), "middle", "skip", ROWS
+    data.max_pixels = min(data.max_pixels, 128 * 128)
+    for name in ("tp", "pp", "cp", "ep", "etp", "vpp"):
+        setattr(parallel, name, min(getattr(parallel, name), 2))
+    spare = parallel.tp * parallel.pp * parallel.cp <= 2 and parallel.ep * parallel.etp <= 2
+    parallel.dp, parallel.layers_per_stage = 2 if spare and (parallel.dp or 1) > 1 else None, None
+    train.batch_size, train.tokens_per_microbatch = ROWS, TOKENS
+    rollout.n, rollout.tp, rollout.engines, rollout.draft_tokens = min(rollout.n, 2), min(rollout.tp, 2), 1, 0
+    rollout.max_new_tokens, rollout.transport, rollout.engine_args = min(rollout.max_new_tokens, NEW_TOKENS), "auto", {}
+    algorithm, small.validation.n = small.algorithm, min(small.validation.n, 2)
+    algorithm.minibatches, algorithm.max_refills = min(algorithm.minibatches, ROWS), min(algorithm.max_refills, 1)
+    algorithm.length_buffer = min(algorithm.length_buffer, rollout.max_new_tokens)
+    return small

@@ -1,0 +1,105 @@
+"""A trainer and its engines: they start together, take turns on shared GPUs, and have the same weights."""
+
+import asyncio
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from mcore_rl.distributed.placement import place
+from mcore_rl.errors import Interrupted
+from mcore_rl.inference.engine import EngineSpec
+from mcore_rl.inference.pool import EnginePool
+from mcore_rl.recipe import Recipe, RolloutConfig
+from mcore_rl.recipe.layout import world_size
+from mcore_rl.trainer.remote import RemoteTrainer
+from mcore_rl.utils.event_loop import EventLoop
+from mcore_rl.utils.logs import log
+from mcore_rl.utils.stopwatch import Stopwatch
+from mcore_rl.weight_sync.rank import SendingRank
+from mcore_rl.weight_sync.source import TrainerWeights
+
+SPARE_MEMORY = 0.05
+
+
+def engines_sleep(config: RolloutConfig) -> bool:
+    return config.colocate and config.sleep and not config.max_staleness
+
+
+class WeightSync:
+    def __init__(self, trainer: RemoteTrainer[SendingRank], pool: EnginePool, stopwatch: Stopwatch) -> None:
+        self.trainer, self.pool, self.weights = trainer, pool, TrainerWeights(pool.spec, trainer)
+        self._loop, self._stopwatch, self._offloads = pool.loop, stopwatch, False
+
+    @classmethod
+    def start(
+        cls,
+        recipe: Recipe,
+        spec: EngineSpec,
+        checkpoint: Path | None,
+        loop: EventLoop,
+        stopwatch: Stopwatch,
+        stack: ExitStack,
+        version: int = 0,
+    ) -> "WeightSync":
+        """Starts the ranks and the engines, which end when `stack` closes, and makes the first push."""
+        config = recipe.rollout
+        trainer_slots, engine_slots = place(config, world_size(recipe.parallel), spec.on_gpu)
+        if config.colocate and config.transport == "broadcast":
+            # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
+            engine_slots = [
+                replace(slot, environment=slot.environment | {"NCCL_HOSTID": f"engine-{os.getpid()}-{index}"})
+                for index, slot in enumerate(engine_slots)
+            ]
+        trainer = RemoteTrainer(loop, trainer_slots, SendingRank)
+        stack.callback(trainer.close)
+        pool = EnginePool(loop, spec, engine_slots)
+        stack.callback(pool.close)
+        sync, pool.version = cls(trainer, pool, stopwatch), version
+
+        async def together() -> None:
+            await asyncio.gather(trainer.start(recipe, spec.source, checkpoint), pool.start())
+
+        if spec.on_gpu:  # vLLM measures its memory as it starts, and nothing else on the card may change meanwhile
+            loop.wait(trainer.start(recipe, spec.source, checkpoint))
+            sync._make_room()
+            loop.wait(pool.start())
+        else:
+            loop.wait(together())
+        loop.wait(pool.push(sync.weights))
+        log.info(f"{trainer.kernels}\nWeights reach vLLM by {sync.weights.transport}.")
+        return sync
+
+    @contextmanager
+    def trainers_turn(self) -> Iterator[None]:
+        """The trainer may change its weights inside the block, which has to end with `push`."""
+        self._loop.wait_unless_interrupted(self.pool.weights_lock.acquire())
+        try:
+            if self.pool.spec.sleeps:
+                self._loop.wait(self.pool.sleep())
+            if self._offloads:
+                self.trainer.onload()
+            yield
+        finally:
+            self.pool.weights_lock.release()
+
+    def push(self, version: int) -> None:
+        if self._loop.interrupted:
+            raise Interrupted
+        with self._stopwatch("update_weights"):
+            if self._offloads:
+                self.trainer.offload()
+            elif self.pool.spec.sleeps:
+                self.trainer.release_memory()
+            self._loop.wait(self.pool.push(self.weights))
+        self.pool.version = version
+
+    def _make_room(self) -> None:
+        config = self.pool.spec.config
+        if config.colocate:
+            free = min(self._loop.wait(self.trainer.all(SendingRank.free_share)))
+            self._offloads = free < config.gpu_memory + SPARE_MEMORY if config.offload is None else config.offload
+        if self._offloads:
+            log.info("The optimizer's state moves to host memory between updates.")
+            self.trainer.offload()

@@ -1,0 +1,139 @@
+"""A Sampler with real vLLM and no trainer, and episodes against environments that misbehave."""
+
+import asyncio
+import json
+import logging
+import re
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+
+from mcore_rl import Sampler, load_recipe
+from mcore_rl.errors import RunError
+from mcore_rl.inference.engine import Sampling
+from mcore_rl.rollout.queue import RolloutBatch
+from mcore_rl.rollout.records import group_lines, measure
+from mcore_rl.rollout.task import Task
+from mcore_rl.toy.tokenizer import TOKEN_IDS
+from mcore_rl.utils import watchdog
+from mcore_rl.utils.logs import log
+from mcore_rl.verify.reference import load_reference, reference_logprobs
+from tests.rl.helpers import HERE
+
+CODE = HERE / "user_code.py"
+END_AT_ONCE, NEVER_END = ({TOKEN_IDS["<|im_end|>"]: 100}, {ord("a"): 100})
+
+
+@pytest.fixture(scope="module")
+def sampler(toys):
+    with Sampler(load_recipe(None, [f"model.path={toys('short')}", "data.max_length=512"])) as sampler:
+        yield sampler
+
+
+@pytest.fixture
+def play(sampler, tmp_path):
+    """Plays two episodes of each row at once, under the recipe's `settings`."""
+
+    def play(settings, *rows, bias=END_AT_ONCE):
+        defaults = [f"data.cache_dir={tmp_path}", "reward.function=none", "rollout.max_new_tokens=100"]
+        recipe, pool = load_recipe(None, [*defaults, *settings.split()]), sampler.pool
+        (path := tmp_path / "rows.jsonl").write_text("".join(json.dumps({"prompt": "?"} | row) + "\n" for row in rows))
+        task = Task(recipe.rollout, recipe.reward)
+        prompts = task.load_prompts(str(path), sampler.renderer, recipe.data)
+        task.prepare([prompts], sampler.renderer, sampler.source)
+
+        async def groups():
+            return await asyncio.gather(*(worker.group(one, 2, Sampling(logit_bias=bias), [0]) for one in prompts))
+
+        with ExitStack() as stack:
+            worker = task.worker(pool, sampler.renderer, recipe.data, stack)
+            worker.config = recipe.rollout
+            return pool.loop.wait(groups())
+
+    return play
+
+
+@pytest.fixture
+def warnings():
+    said, handler = [], logging.Handler()
+    handler.emit = lambda record: said.append(record.getMessage())
+    log.addHandler(handler)
+    yield said
+    log.removeHandler(handler)
+
+
+def test_the_sampler_gives_the_log_probabilities_of_the_model_in_its_folder(sampler, toys):
+    prompts, model = [[5, 6, 7], list(range(40))], load_reference(toys("short"))
+    groups = sampler.generate(prompts, n=3, max_new_tokens=12, temperature=0.7, stop_tokens=[])
+    for prompt, group in zip(prompts, groups, strict=True):
+        assert len({tuple(one.tokens) for one in group}) == 3
+        for one in group:
+            expected = reference_logprobs(model, one.to_sample(prompt), 0.7).detach().numpy()
+            assert one.truncated and len(expected) == 12 and np.abs(one.logprobs - expected).mean() < 0.06
+
+
+@pytest.mark.parametrize("prompt", ["text", [], [999], [1] * 2000])
+def test_a_prompt_that_is_no_list_of_ids_that_fit_is_refused(sampler, prompt):
+    with pytest.raises(ValueError, match="A prompt"):
+        sampler.generate([prompt])
+
+
+LOOKS_UP = """
+from mcore_rl.rollout.environment import Environment, Step
+
+class LooksUp(Environment):
+    answered = False
+
+    async def step(self, text):
+        replies, self.answered = [{"role": "tool", "content": "#### 3 \\\\boxed{3}"}] * (not self.answered), True
+        return Step(replies)
+"""
+
+
+@pytest.mark.parametrize(("reward", "truth", "expected"), [("gsm8k", "3", 0), ("math", "3", 0), ("exact", "", 1)])
+def test_built_in_rewards_judge_the_last_turn_and_not_a_tools_output(play, tmp_path, reward, truth, expected):
+    (tmp_path / "env.py").write_text(LOOKS_UP)
+    settings = f"rollout.environment={tmp_path}/env.py:LooksUp rollout.max_turns=3 reward.function={reward}"
+    ((episode, _),) = play(settings, {"answer": truth})
+    assert "#### 3" in episode.text and (len(episode.turn_lengths), episode.reward) == (2, expected)
+
+
+def test_a_users_reward_may_ask_for_the_turns(play, tmp_path):
+    (tmp_path / "env.py").write_text(LOOKS_UP)
+    settings = f"rollout.environment={tmp_path}/env.py:LooksUp rollout.max_turns=3 reward.function={CODE}:sees_turns"
+    assert play(settings, {})[0][0].score.details == {"uata": 1, "last ": 1, "truncated": 0, "whole": 1}
+
+
+@pytest.mark.parametrize(("bias", "tokens"), [(NEVER_END, 20), (END_AT_ONCE, 5)], ids=["in a turn", "before a reply"])
+def test_running_out_of_tokens_does_not_pay_in_the_manuals_game(play, tmp_path, bias, tokens):
+    manual = (HERE.parents[1] / "docs/agents.md").read_text()
+    (code,) = (block for block in re.findall(r"```python\n(.*?)```", manual, re.DOTALL) if "class Guess" in block)
+    (tmp_path / "game.py").write_text(code)
+    settings = f"rollout.environment={tmp_path}/game.py:Guess rollout.max_turns=8"
+    guessed_wrong = play(f"{settings} rollout.max_new_tokens=500", {"answer": "7"})[0][0]
+    ran_out = play(f"{settings} rollout.max_new_tokens={tokens}", {"answer": "7"}, bias=bias)[0][0]
+    assert (len(guessed_wrong.turn_lengths), len(ran_out.turn_lengths)) == (8, 1)
+    assert ran_out.reward < guessed_wrong.reward
+
+
+def test_a_turn_that_was_cut_reaches_step(play):
+    ((episode, _),) = play(f"rollout.environment={CODE}:AskAgain rollout.max_turns=3", {}, bias=NEVER_END)
+    assert (episode.truncated, episode.turn_rewards, episode.counts) == (True, [0.25], {"steps": 1})
+
+
+@pytest.mark.parametrize("trouble", ["awaits", "blocks", "thread", "resists", "raises"])
+def test_an_episode_that_hangs_or_raises_costs_only_itself(play, warnings, monkeypatch, trouble):
+    monkeypatch.setattr(watchdog, "PATIENCE", 0.5)
+    settings = f"rollout.environment={CODE}:Troubled rollout.episode_timeout=2 rollout.on_error=drop"
+    groups = play(settings, {}, {"trouble": trouble}, {})
+    assert [[one.dropped for one in group] for group in groups] == [[False] * 2, [True] * 2, [False] * 2]
+    metrics, hangs = measure(RolloutBatch(groups), 1, 512), trouble != "raises"
+    assert (metrics["rollout/episode_failures"], metrics["rollout/episode_timeouts"]) == (2, 2 * hangs)
+    assert ("episode_timeout" if hangs else "KeyError") in json.loads(next(group_lines(0, groups[1])))["failure"]
+    assert any(re.search(r"waited .* reset on .*rows\.jsonl, line 2", line) for line in warnings) == hangs
+
+
+def test_by_default_a_time_out_ends_the_run_and_names_the_row(play):
+    with pytest.raises(RunError, match=r"episode_timeout=1.*reset, on .*line 1.*rollout\.on_error=drop"):
+        play(f"rollout.environment={CODE}:Troubled rollout.episode_timeout=1", {"trouble": "awaits"})

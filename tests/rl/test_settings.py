@@ -1,0 +1,126 @@
+"""What is settled for the engines and the cluster before anything starts, and what the log says."""
+
+import json
+import shutil
+from contextlib import nullcontext
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from mcore_rl.bridges.formats import open_model
+from mcore_rl.cli import main
+from mcore_rl.data.episode import Episode, Score
+from mcore_rl.data.sample import Sample
+from mcore_rl.distributed.cluster import check_addresses
+from mcore_rl.errors import UserError
+from mcore_rl.inference.engine import EngineSpec
+from mcore_rl.inference.vllm.arguments import engine_arguments
+from mcore_rl.recipe import load_recipe
+from mcore_rl.rollout.queue import RolloutBatch
+from mcore_rl.run.folder import RunFolder
+from mcore_rl.run.monitor import Monitor
+from mcore_rl.run.trackers import tracking
+from mcore_rl.utils.logs import start_logging
+from mcore_rl.utils.stopwatch import Stopwatch
+from tests.rl.helpers import Command, prompt
+
+
+def gpu_arguments(model, folder, *settings):
+    spec = EngineSpec.of(load_recipe(None, settings), open_model(model), 4096, True, False, True)
+    return engine_arguments(spec, folder)
+
+
+@pytest.mark.parametrize("asked", ["rollout.prefix_cache=true", "rollout.engine_args.enable_prefix_caching=true"])
+def test_drafts_turn_a_recurrent_models_prefix_cache_off(toys, tmp_path, capsys, asked):
+    start_logging()
+    assert gpu_arguments(toys("short"), tmp_path, asked)["enable_prefix_caching"]
+    assert not gpu_arguments(toys("short"), tmp_path, asked, "rollout.draft_tokens=1")["enable_prefix_caching"]
+    assert "The prefix cache is off: with rollout.draft_tokens" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("own", [[], ["rollout.engine_args.compilation_config={cudagraph_mode: FULL_DECODE_ONLY}"]])
+def test_vllm_is_kept_from_the_fusion_that_needs_a_system_nvcc(toys, tmp_path, own):
+    from vllm import EngineArgs
+
+    config = EngineArgs(**gpu_arguments(toys("short"), tmp_path, "rollout.tp=2", *own)).compilation_config
+    assert config.pass_config.fuse_allreduce_rms is False  # vLLM's defaults fill only what is None
+    assert (config.cudagraph_mode is not None) == bool(own)
+
+
+@pytest.mark.parametrize("command", ["sft", "rl", "doctor"])
+def test_a_driver_that_is_too_old_is_refused(demo, tmp_path, capsys, monkeypatch, command):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    arguments = [] if command == "doctor" else [str(demo[0] / f"{command}.yaml"), f"output={tmp_path}/run"]
+    assert main([command, *arguments]) == (1 if command == "doctor" else 2)
+    assert "NVIDIA driver 580 or later" in "".join(capsys.readouterr())
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_relative_model_path_is_resolved_once(toys, monkeypatch):
+    monkeypatch.chdir(toys("short").parent)
+    source = open_model(toys("short").name)
+    monkeypatch.chdir("/")
+    assert source.read("model.norm.weight", 0, 64).shape == (64,)
+
+
+@pytest.mark.parametrize(
+    ("address", "hosts", "refused"),
+    [
+        ("127.0.0.1:6379", ["127.0.0.1", "127.0.0.1"], False),
+        ("127.0.0.1:6379", ["192.0.2.1"], False),
+        ("192.0.2.1:6379", ["192.0.2.1", "192.0.2.2"], False),
+        ("localhost:6379", ["192.0.2.1", "192.0.2.2"], True),
+        ("192.0.2.1:6379", ["127.0.0.1", "192.0.2.2"], True),
+    ],
+)
+def test_loopback_is_refused_on_a_cluster_of_several_machines(address, hosts, refused):
+    with pytest.raises(UserError, match="loopback") if refused else nullcontext():
+        check_addresses(address, hosts)
+
+
+def test_a_fresh_run_in_the_same_place_has_another_weights_and_biases_id(tmp_path, monkeypatch):
+    wandb = pytest.importorskip("wandb")
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    recipe, ids = load_recipe(None, ["logging.wandb_project=p", "logging.tensorboard=false"]), []
+    for fresh in (True, False, True):
+        if fresh:
+            shutil.rmtree(tmp_path / "run", ignore_errors=True)
+            (tmp_path / "run").mkdir()
+            RunFolder(tmp_path / "run").mark()
+        with tracking(recipe, RunFolder(tmp_path / "run"), 1):
+            ids.append(wandb.run.id)
+    assert ids[0] == ids[1] != ids[2]
+
+
+def batch_with(*rewards, truncated=False):
+    sample = Sample([1, 2], [0, 1], {"rollout_logprobs": np.zeros(1)})
+    episode = Episode(prompt(), 0, [sample], turn_lengths=[1], truncated=truncated)
+    return RolloutBatch([[replace(episode, score=Score(reward)) for reward in group] for group in rewards])
+
+
+def test_a_run_that_cannot_learn_says_so(tmp_path, capsys):
+    start_logging()
+    monitor = Monitor(RunFolder(tmp_path), load_recipe(), Stopwatch(), 1, 1.0)
+    for step in range(1, 13):
+        assert monitor.rollouts(batch_with([0, 1], [1, 1]), step)["rollout/flat_groups"] == 0.5
+    assert not capsys.readouterr().err
+    for step in range(13, 25):
+        monitor.rollouts(batch_with([0, 0], [0, 0], truncated=True), step)
+    monitor.close()
+    said = capsys.readouterr().err
+    assert said.count("every group has been flat") == 2
+    assert "100% of the responses are cut at rollout.max_new_tokens" in said and "reward.function (gsm8k)" in said
+
+
+@pytest.mark.full
+def test_a_data_source_stays_text_in_the_log(demo, tmp_path):
+    row = {"prompt": "12345", "answer": "54321", "data_source": "a\x1b[2J\nWarning: forged"}
+    (tmp_path / "rows.jsonl").write_text(json.dumps(row) + "\n")
+    settings = [f"data.{name}={tmp_path}/rows.jsonl" for name in ("train", "val")] + ["reward.by_source={b: exact}"]
+    said = Command("rl", demo[0] / "rl.yaml", f"output={tmp_path}/run", "train.steps=1", *settings).finish().output
+    assert "\x1b[2J" not in said and "\nWarning: forged" not in said
+    assert said.count(r"a\x1b[2J\nWarning: forged") == 3
