@@ -8,7 +8,7 @@ import os
 import sys
 from pathlib import Path
 
-from mcore_rl.inference.vllm.engine import ENVIRONMENT
+from mcore_rl.inference.vllm.environment import ENVIRONMENT
 
 PROMPTS, NEW_TOKENS, TEMPERATURE = 128, 96, 0.7
 

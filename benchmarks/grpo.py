@@ -7,56 +7,65 @@ weights never end a response, the same long-tailed lengths. The first step is le
 import argparse
 import json
 import os
-import subprocess
-import sys
 import tempfile
 import time
-from itertools import batched, cycle
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import batched, count, cycle
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 
-N, LONGEST, GPU_MEMORY, CACHE_BYTES = 8, 1024, 0.3, 16 * 2**30
-UNCOMPILED = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
+from benchmarks.reward import reward
+from benchmarks.turns import Turn, busy_share, run_all
+from benchmarks.workload import response_lengths
 
-
-def reward(solution_str: str) -> float:
-    return sum(solution_str.encode()) % 101 / 100
+N, LONGEST, GPU_MEMORY = 8, 1024, 0.1
 
 
 def ours(options: argparse.Namespace, folder: Path, questions: list[str], lengths: list[int]) -> dict[str, float]:
-    from mcore_rl.algorithms.update import PolicyUpdate
-    from mcore_rl.inference.pool import Engines
-    from mcore_rl.job import Job
+    from mcore_rl.inference.engine import Sampling
+    from mcore_rl.inference.pool import EnginePool
     from mcore_rl.recipe import load_recipe
     from mcore_rl.rl import run_rl
     from mcore_rl.run.folder import RunFolder
+    from mcore_rl.run.rl_setup import RlRun
+    from mcore_rl.run.steps import Steps
     from mcore_rl.utils.logs import start_logging
 
-    generate, limits = Engines.generate, cycle(lengths)
+    generate, take_batch, limits, numbers = EnginePool.generate, RlRun.take_batch, cycle(lengths), count(1)
+    figures, watching = {}, ExitStack()
 
-    def limited(engines: Engines, index: int, prompt: list[int], sampling: dict[str, Any], *rest: Any) -> Any:
-        return generate(engines, index, prompt, sampling | {"max_tokens": next(limits), "stop_token_ids": []}, *rest)
+    def limited(pool: EnginePool, index: int, prompt: list[int], sampling: Sampling, *rest: Any) -> Any:
+        length = sampling.max_tokens if sampling.max_tokens < options.longest else next(limits)  # a probe is shorter
+        return generate(pool, index, prompt, replace(sampling, max_tokens=length, stop_tokens=()), *rest)
 
-    async def unshared_in_odd_steps(update: PolicyUpdate, groups: Any) -> dict[str, float]:
-        share = False if update.job.step % 2 and update.job.step > 1 else None
-        for rank in update.trainers._ranks:
-            await rank.__ray_call__.remote(lambda own: setattr(own.trainer.recipe.train, "share_prefixes", share))
-        return await run(update, groups)
+    def in_turn(run: RlRun, rows: list[int]) -> Any:
+        if (step := next(numbers)) == 2:
+            figures["first_step_ends"] = time.time() - psutil.Process().create_time()
+            options.turn.wait()
+            watching.enter_context(busy_share(figures))
+        share = False if step % 2 and step > 1 else None
+        for rank in run.sync.trainer.actors if options.alternate else ():
+            rank._ray.__ray_call__.remote(lambda own: setattr(own.trainer.recipe.train, "share_prefixes", share))
+        return take_batch(run, rows)
 
-    Engines.generate, run = limited, PolicyUpdate.run
-    Job.due = Job.finish = lambda *_: False  # nothing is saved
-    if options.alternate:
-        PolicyUpdate.run = unshared_in_odd_steps
+    EnginePool.generate, RlRun.take_batch = limited, in_turn
+    Steps._save = Steps._export_result = lambda *_: watching.close()  # nothing is saved
     (folder / "prompts.jsonl").write_text("".join(json.dumps({"prompt": text}) + "\n" for text in questions))
     settings = [f"model.path={options.model}", f"data.train={folder}/prompts.jsonl", f"output={folder}/run"]
     settings += [f"train.steps={options.steps}", f"train.batch_size={len(questions)}", "train.lr=1e-6"]
-    settings += [f"rollout.gpu_memory={GPU_MEMORY}", f"reward.function={__file__}:reward", "data.enable_thinking=false"]
-    settings += [f"rollout.engine_args.kv_cache_memory_bytes={CACHE_BYTES}"] * torch.cuda.is_available()
-    settings += [f"rollout.engine_args.compilation_config={json.dumps(UNCOMPILED)}"] * options.uncompiled
+    settings += [
+        f"rollout.gpu_memory={GPU_MEMORY}",
+        f"reward.function={Path(__file__).with_name('reward.py')}:reward",
+        "data.enable_thinking=false",
+    ]
+    settings += [f"rollout.engine_args.kv_cache_memory_bytes={options.cache_gib * 2**30}"] * torch.cuda.is_available()
+    settings += [f"rollout.max_new_tokens={options.longest}"]
     recipe = load_recipe(None, [*settings, *options.overrides])
     start_logging()
     run_rl(recipe)
@@ -65,13 +74,13 @@ def ours(options: argparse.Namespace, folder: Path, questions: list[str], length
     names += ["rollout/logprob_diff_mean", "perf/prefix_saved"]
     for step in steps if options.alternate else ():
         print(json.dumps({name: round(step[name], 3) for name in names}))
-    figures = {name: fmean(step[name] for step in steps) for name in names}
+    figures |= {name: fmean(step[name] for step in steps) for name in names}
     return figures | {"seconds": figures.pop("timing_s/step")}
 
 
 def trl(options: argparse.Namespace, folder: Path, questions: list[str], lengths: list[int]) -> dict[str, float]:
     """With its faster choices: Liger's loss, no recomputation, no sleep, and no pass for old log-probabilities."""
-    from mcore_rl.inference.vllm.engine import ENVIRONMENT
+    from mcore_rl.inference.vllm.environment import ENVIRONMENT
 
     os.environ |= ENVIRONMENT | {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     import vllm
@@ -86,8 +95,7 @@ def trl(options: argparse.Namespace, folder: Path, questions: list[str], lengths
 
     def text_only(llm: Any, **arguments: Any) -> None:
         arguments |= {"language_model_only": True, "gdn_prefill_backend": "triton"}
-        arguments |= {"compilation_config": UNCOMPILED} if options.uncompiled else {}
-        start(llm, **arguments | {"kv_cache_memory_bytes": CACHE_BYTES})
+        start(llm, **arguments | {"kv_cache_memory_bytes": options.cache_gib * 2**30})
 
     def limited(llm: Any, prompts: Any, sampling_params: Any, **arguments: Any) -> Any:
         each = [sampling_params.clone() for _ in lengths]
@@ -99,6 +107,9 @@ def trl(options: argparse.Namespace, folder: Path, questions: list[str], lengths
 
     class Clock(TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
+            if not ends:
+                torch.cuda.empty_cache()
+                options.turn.wait()
             ends.append(time.perf_counter())
 
     vllm.LLM.__init__, vllm.LLM.generate = text_only, limited
@@ -143,20 +154,18 @@ def main() -> None:
     parser.add_argument("--joined", type=int, default=1, help="questions in each prompt, to make it long")
     parser.add_argument("--alternate", action="store_true", help="share prefixes only in every other step")
     parser.add_argument("--longest", type=int, default=LONGEST, help="of the responses' lengths")
-    parser.add_argument("--uncompiled", action="store_true", help="vLLM with CUDA graphs, but no torch.compile")
+    parser.add_argument("--cache-gib", type=int, default=16, help="for vLLM's KV cache and states")
     options = parser.parse_args()
     if not options.only:
-        for side in ("ours", "trl"):
-            subprocess.run([sys.executable, "-m", "benchmarks.grpo", *sys.argv[1:], "--only", side], check=True)
-        return
+        run_all("benchmarks.grpo", ("ours", "trl"))
+    options.turn = Turn()
     lines = options.prompts.read_text().split("\n")[: options.batch * options.joined]
     questions = [" ".join(json.loads(line)["question"] for line in own) for own in batched(lines, options.joined)]
-    drawn = np.random.default_rng(0).lognormal(np.log(options.median), 0.8, N * options.batch)
-    lengths = drawn.clip(2, options.longest).astype(int)
+    lengths = response_lengths(N * options.batch, options.median, options.longest)
     with tempfile.TemporaryDirectory() as folder:
-        figures = (ours if options.only == "ours" else trl)(options, Path(folder), questions, lengths.tolist())
-    figures["response_tokens_per_s"] = lengths.sum() / figures["seconds"]
-    print(options.only, json.dumps({name: round(value, 3) for name, value in figures.items()}))
+        figures = (ours if options.only == "ours" else trl)(options, Path(folder), questions, lengths)
+    figures["response_tokens_per_s"] = sum(lengths) / figures["seconds"]
+    print(options.only, json.dumps({name: round(value, 4) for name, value in figures.items()}))
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ def main(folder: Path, overrides: list[str]) -> None:
     write_task(folder, chats=0, held_out=0)
     write_toy(folder / "toy", toy_config(moe=True, num_experts=32, num_experts_per_tok=4, **LEARNER))
     settings = [f"model.path={folder}/toy", "model.dtype=float32", f"data.train={folder}/rl.jsonl"]
-    settings += [f"data.cache_dir={folder}", f"reward.function={Path(__file__).with_name('grpo.py')}:reward"]
+    settings += [f"data.cache_dir={folder}", f"reward.function={Path(__file__).with_name('reward.py')}:reward"]
     # Without a learning rate, every case samples from the same policy.
     settings += ["train.steps=12", "train.batch_size=4", "train.lr=0", "rollout.max_new_tokens=32"]
     (recipe := folder / "rl.yaml").write_text(dump_recipe(load_recipe(None, [*settings, *overrides])))

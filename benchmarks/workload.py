@@ -82,3 +82,8 @@ def fresh_lengths(seed: int) -> list[int]:
     draw, logs = np.random.default_rng(seed), np.log(LENGTHS)
     lengths = np.exp(draw.normal(logs.mean(), logs.std(), 10 * len(LENGTHS))).astype(int).clip(16, 8192)
     return lengths[lengths.cumsum() <= sum(LENGTHS)].tolist()
+
+
+def response_lengths(count: int, median: int, longest: int) -> list[int]:
+    """Long-tailed, as real responses are."""
+    return np.random.default_rng(0).lognormal(np.log(median), 0.8, count).clip(2, longest).astype(int).tolist()

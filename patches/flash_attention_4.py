@@ -16,6 +16,7 @@ from typing import Any
 @functools.cache
 def varlen_attention() -> Callable[..., Any]:
     os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
+    os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_DIR", os.path.expanduser("~/.cache/flash-attention"))
     empty = [name for name in ("vllm", "vllm.vllm_flash_attn") if name not in sys.modules]
     try:
         for name in empty:

@@ -123,8 +123,14 @@ class Engine(Protocol):
     def check_settings(config: RolloutConfig) -> None:
         """Refuses, before anything starts, what this engine cannot do."""
 
-    async def start(self, spec: EngineSpec, seed: int) -> None:
-        """It starts without weights, and holds requests back until the first update has ended."""
+    async def prepare(self, spec: EngineSpec, seed: int) -> None:
+        """Begins, in the background, as much of its start as needs no GPU memory."""
+
+    async def start(self) -> str | None:
+        """It starts without weights, and holds requests back until the first update has ended.
+
+        Returns a sentence for the user if it has had to fall back to a slower way.
+        """
 
     async def generate(self, prompt: list[int], sampling: Sampling, images: Sequence[ImageSpan]) -> Completion:
         """`prompt` has one token for each image."""

@@ -1,7 +1,7 @@
 """A set of engines: requests go to the least busy, weights go to all, and a dead one is replaced."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
@@ -39,8 +39,12 @@ class EnginePool:
     def engines(self) -> list[Engine]:
         return [actor.remote for actor in self.actors]
 
-    async def start(self) -> None:
-        await asyncio.gather(*map(self._boot, range(len(self.actors))))
+    async def start(self, room: Awaitable[object] | None = None) -> None:
+        """The engines take their GPU memory when `room` is done, and get ready for that meanwhile."""
+        indices = range(len(self.actors))
+        await asyncio.gather(*map(self._prepare, indices), *([room] if room else []))
+        for note in set(await asyncio.gather(*map(self._boot, indices))) - {None}:
+            log.warning(note)
 
     @contextmanager
     def least_busy(self) -> Iterator[int]:
@@ -105,17 +109,12 @@ class EnginePool:
     def _spawn(self, slot: Slot) -> Actor[Engine]:
         return Actor(slot, ENGINE, self.spec.on_gpu, max_concurrency=2**20)
 
-    async def _boot(self, index: int) -> None:
+    async def _prepare(self, index: int) -> None:
         seed = (self.spec.seed + 7919 * index + 104729 * (self.version + 31 * self.restarts)) % 2**31
+        await self.loop.unless_interrupted(_explained(self.actors[index].remote.prepare(self.spec, seed)))
 
-        async def boot() -> None:
-            try:
-                await self.actors[index].remote.start(self.spec, seed)
-            except Exception as error:
-                cause = getattr(error, "cause", error)
-                raise RunError(f"vLLM did not start; its own messages are above. {cause}") from None
-
-        await self.loop.unless_interrupted(boot())
+    async def _boot(self, index: int) -> str | None:
+        return await self.loop.unless_interrupted(_explained(self.actors[index].remote.start()))
 
     async def _revive(self) -> None:
         states = await asyncio.gather(*(engine.check() for engine in self.engines), return_exceptions=True)
@@ -131,4 +130,12 @@ class EnginePool:
         log.warning(f"Engine {index} died. It is restarted with the current weights, and its requests are redone.")
         self.actors[index].kill()
         self.actors[index], self._connected = self._spawn(self._slots[index]), False
+        await self._prepare(index)
         await self._boot(index)
+
+
+async def _explained[T](starting: Awaitable[T]) -> T:
+    try:
+        return await starting
+    except Exception as error:
+        raise RunError(f"vLLM did not start; its own messages are above. {getattr(error, 'cause', error)}") from None

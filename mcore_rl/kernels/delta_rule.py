@@ -3,7 +3,9 @@
 S <- exp(log_decay) S;   S <- S + beta k (v - S^T k)^T;   output = S^T q / sqrt(D)
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -11,6 +13,22 @@ import torch
 from mcore_rl.kernels.choice import flash_qla_applies, tuned
 from mcore_rl.kernels.segments import Segments, to_device
 from mcore_rl.patches import flash_qla_lengths
+
+_awaited: list[list[Future[object]]] = []
+"""For each open `compiling_in_background`, the compilations that were begun in it."""
+
+
+@contextmanager
+def compiling_in_background() -> Iterator[None]:
+    """Inside the block the torch reference stands in for kernels that are compiling. Its end waits for them."""
+    futures: list[Future[object]] = []
+    _awaited.append(futures)
+    try:
+        yield
+    finally:
+        _awaited.pop()
+    for future in futures:
+        future.result()
 
 
 def delta_rule(
@@ -53,11 +71,17 @@ def _fast(
     inputs = [segments.batched(tensor.contiguous()) for tensor in inputs]
     bounds = None if segments.padded else segments.bounds
     if flash_qla_applies(inputs[1].shape[-1], inputs[2].shape[-1]):
-        from mcore_rl.kernels.flash_qla import DeltaRule, compile_all_widths
+        from mcore_rl.kernels.flash_qla import DeltaRule, compile_all
 
         if bounds is not None:
             flash_qla_lengths.apply(bounds, segments.host_bounds)
-            compile_all_widths(inputs[1].shape[2], inputs[2].shape[2], states is not None)
+            shape = inputs[1].shape[2], inputs[2].shape[2]
+            futures = compile_all(*shape, False) + (compile_all(*shape, True) if _awaited or states is not None else [])
+            if _awaited:
+                _awaited[-1] += futures
+                return _chunked([tensor[0] for tensor in inputs], segments, states)
+            for future in futures:
+                future.result()
         output, last = DeltaRule.apply(bounds, states, *inputs)
     else:
         from fla.ops.gated_delta_rule import chunk_gated_delta_rule

@@ -1,6 +1,10 @@
 """FlashQLA's kernels for the delta rule, which keep each chunk's state where its own function computes it again."""
 
-from functools import cache
+import os
+import sys
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -46,10 +50,43 @@ class DeltaRule(torch.autograd.Function):
 
 
 @cache
-def compile_all_widths(key_heads: int, heads: int, continued: bool) -> None:
-    """FlashQLA picks one of three forward kernels by the number of segments, and would compile in mid-run."""
-    for count in (2**power for power in range(8) if 2**power * heads <= 256):
-        key, value = (torch.zeros(1, count, n, 128, dtype=torch.bfloat16, device="cuda") for n in (key_heads, heads))
-        gates, bounds = torch.zeros(1, count, heads, device="cuda"), torch.arange(count + 1, device="cuda").int()
-        states = torch.zeros(count, heads, 128, 128, device="cuda") if continued else None
-        DeltaRule.apply(bounds, states, key, key, value, gates, gates)
+def compile_all(key_heads: int, heads: int, continued: bool) -> list[Future[object]]:
+    """Begins to compile every kernel of a head shape, each in a thread: most of the time goes to C++ and nvcc.
+
+    FlashQLA would compile one after another, and in mid-run too, as it picks its forward kernel by the segments' count.
+    """
+
+    def zeros(*shape: int) -> torch.Tensor:
+        return torch.zeros(shape, dtype=torch.bfloat16, device="cuda")
+
+    def inputs(count: int) -> tuple[Any, ...]:
+        """For `count` segments of one token: those of both big kernels, the first states, and the bounds."""
+        key, value, gates = zeros(1, count, key_heads, 128), zeros(1, count, heads, 128), zeros(1, count, heads).float()
+        states = zeros(count, heads, 128, 128).float() if continued else None
+        common = key, key, value, zeros(1, count, heads, chunk.CHUNK_SIZE), gates, gates
+        return common, states, torch.arange(count + 1, device="cuda").int()
+
+    def forward(count: int) -> None:
+        common, states, bounds = inputs(count)
+        chunk.fused_gdr_fwd(*common, None, states, continued, output_h=True, cu_seqlens=bounds)
+
+    common, states, bounds = inputs(1)
+    (key, _, value, _, gates, _), chunk_states = common, zeros(1, 1, heads, 128, 128)
+    # The least count of segments for each of its three tile widths.
+    counts = {
+        1,
+        *(-(-sys.modules[chunk.fused_gdr_fwd.__module__].TARGET_NUM_CTAS // (part * heads)) for part in (1, 2)),
+    }
+    tasks: list[Callable[[], object]] = [
+        partial(chunk.fused_gdr_bwd, *common, value, states, chunk_states, cu_seqlens=bounds),
+        *(partial(forward, count) for count in counts),
+    ]
+    if not continued:
+        tasks += [partial(chunk.kkt_solve, key, gates, chunk.CHUNK_SIZE, bounds)]
+        tasks += [partial(chunk.chunk_local_cumsum, gates, chunk.CHUNK_SIZE, bounds, back) for back in (False, True)]
+        tasks += [partial(chunk.group_reduce_vector, value, key_heads)] * (key_heads < heads)
+    cores = len(os.sched_getaffinity(0))
+    pool = ThreadPoolExecutor(cores, initializer=torch.cuda.set_device, initargs=(torch.cuda.current_device(),))
+    futures = list(map(pool.submit, tasks))
+    pool.shutdown(wait=False)
+    return futures

@@ -127,6 +127,9 @@ class RolloutConfig:
     offload: bool | None = key(None, "Keep optimizer state on the host while engines are awake. Default: if needed.")
     max_sequences: int = key(512, "The most responses that an engine generates at once.", min=1)
     cuda_graphs: bool = key(True, "Decode with CUDA graphs: faster, after a slower start.")
+    decode_steps: int = key(
+        32, "Decode steps for each turn of vLLM's scheduler. 1: vLLM's own decoding.", min=1, max=256
+    )
     prefix_cache: bool = key(True, "Let an engine reuse the prompt's cache within a group and between turns.")
     draft_tokens: int = key(0, "Tokens that the multi-token head drafts at a time. It needs a GPU.", min=0)
     engine_args: dict[str, Any] = key({}, "Further arguments for vLLM's `AsyncEngineArgs`.")

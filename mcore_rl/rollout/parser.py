@@ -14,7 +14,7 @@ from jsonschema import Draft202012Validator
 from referencing import Registry
 
 from mcore_rl.errors import UserError, suggest
-from mcore_rl.inference.vllm.engine import ENVIRONMENT
+from mcore_rl.inference.vllm.environment import ENVIRONMENT
 from mcore_rl.patches import whole_turn_parsing
 from mcore_rl.recipe import RolloutConfig
 

@@ -47,6 +47,11 @@ class TrainerRank:
         self.trainer.interrupt = Interrupt(self._store)
         return self.trainer.kernels, self.trainer.peak_flops
 
+    def warm_up(self) -> None:
+        from mcore_rl.trainer.warm_up import warm_up
+
+        warm_up(self.trainer)
+
     def forward_backward(
         self, samples: Sequence[Sample], loss: Loss, weights: Sequence[float] | None, temperature: float
     ) -> Outcome:

@@ -3,7 +3,9 @@
 import logging
 import sys
 import threading
+import time
 import warnings
+from collections.abc import Awaitable
 
 from tqdm import tqdm
 
@@ -24,6 +26,14 @@ def start_logging(main: bool = True) -> None:
     log.handlers, log.propagate = [_AboveProgressBar()], False
     log.setLevel(logging.INFO if main else logging.ERROR)
     hush_megatron()
+
+
+async def announced[T](doing: str, work: Awaitable[T]) -> T:
+    """Says when a slow piece of work begins, and how long it took."""
+    log.info(f"{doing} ...")
+    began, result = time.monotonic(), await work
+    log.info(f"{doing}: done in {time.monotonic() - began:.0f} s.")
+    return result
 
 
 def hush_megatron() -> None:

@@ -15,7 +15,7 @@ from mcore_rl.recipe import Recipe, RolloutConfig
 from mcore_rl.recipe.layout import world_size
 from mcore_rl.trainer.remote import RemoteTrainer
 from mcore_rl.utils.event_loop import EventLoop
-from mcore_rl.utils.logs import log
+from mcore_rl.utils.logs import announced, log
 from mcore_rl.utils.stopwatch import Stopwatch
 from mcore_rl.weight_sync.rank import SendingRank
 from mcore_rl.weight_sync.source import TrainerWeights
@@ -58,15 +58,7 @@ class WeightSync:
         stack.callback(pool.close)
         sync, pool.version = cls(trainer, pool, stopwatch), version
 
-        async def together() -> None:
-            await asyncio.gather(trainer.start(recipe, spec.source, checkpoint), pool.start())
-
-        if spec.on_gpu:  # vLLM measures its memory as it starts, and nothing else on the card may change meanwhile
-            loop.wait(trainer.start(recipe, spec.source, checkpoint))
-            sync._make_room()
-            loop.wait(pool.start())
-        else:
-            loop.wait(together())
+        loop.wait(sync._start(recipe, checkpoint))
         loop.wait(pool.push(sync.weights))
         log.info(f"{trainer.kernels}\nWeights reach vLLM by {sync.weights.transport}.")
         return sync
@@ -95,11 +87,34 @@ class WeightSync:
             self._loop.wait(self.pool.push(self.weights))
         self.pool.version = version
 
-    def _make_room(self) -> None:
+    async def _start(self, recipe: Recipe, checkpoint: Path | None) -> None:
+        """The engines wait only until it is known that they fit. Then both sides compile at the same time."""
+        trainer, spec = self.trainer, self.pool.spec
+
+        async def build() -> None:
+            await announced("Loading the trainer", trainer.start(recipe, spec.source, checkpoint))
+            self._offloads = spec.on_gpu and await self._is_crowded()
+            if self._offloads:
+                await warm_up()
+                log.info("The optimizer's state moves to host memory between updates.")
+                await trainer.all(SendingRank.offload)
+
+        async def warm_up() -> None:
+            await announced(
+                "Compiling the trainer's kernels, or reading their caches", trainer.all(SendingRank.warm_up)
+            )
+
+        async def warm_up_beside_engines() -> None:
+            await built
+            if spec.on_gpu and not self._offloads:
+                await warm_up()
+
+        built = asyncio.create_task(build())
+        starting = "Starting vLLM" + ", with its kernels and CUDA graphs" * (spec.on_gpu and spec.config.cuda_graphs)
+        await asyncio.gather(announced(starting, self.pool.start(built)), warm_up_beside_engines())
+
+    async def _is_crowded(self) -> bool:
         config = self.pool.spec.config
-        if config.colocate:
-            free = min(self._loop.wait(self.trainer.all(SendingRank.free_share)))
-            self._offloads = free < config.gpu_memory + SPARE_MEMORY if config.offload is None else config.offload
-        if self._offloads:
-            log.info("The optimizer's state moves to host memory between updates.")
-            self.trainer.offload()
+        if not config.colocate or config.offload is not None:
+            return bool(config.colocate and config.offload)
+        return min(await self.trainer.all(SendingRank.free_share)) < config.gpu_memory + SPARE_MEMORY

@@ -9,25 +9,21 @@ import pytest
 
 from mcore_rl.algorithms.policy_loss import PolicyLoss
 from mcore_rl.recipe.schema import AlgorithmConfig
-from mcore_rl.toy.model import toy_config, write_toy
+from mcore_rl.toy.model import write_toy
 from tests.rl import helpers
-from tests.rl.helpers import in_trainer, running
+from tests.rl.helpers import gpu_toy_config, in_trainer, running
 from tests.rl.test_images import EXAMPLES, gap
 
 pytestmark = pytest.mark.gpu
-HEADS = {"num_attention_heads": 8, "head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 16}
 
 
 @contextmanager
 def started(folder, settings):
-    """A toy with the heads of Qwen3.5-0.8B."""
     subprocess.run([sys.executable, EXAMPLES / "pictures.py", folder], check=True)
     (folder / "text.jsonl").write_text('{"prompt": "Hello"}\n')
-    config = toy_config(tied=False, linear_key_head_dim=128, linear_value_head_dim=128, **HEADS)
-    config["text_config"]["rope_parameters"]["mrope_section"] = [11, 11, 10]
-    write_toy(folder / "toy", config, noisy=True)
+    write_toy(folder / "toy", gpu_toy_config(), noisy=True)
     common = f"""model.path={folder}/toy data.train={folder}/text.jsonl output={folder}/rl data.cache_dir={folder}
-        data.max_length=256 rollout.max_new_tokens=32 reward.function=none rollout.cuda_graphs=false
+        data.max_length=256 rollout.max_new_tokens=32 reward.function=none
         rollout.gpu_memory=0.03 rollout.max_sequences=32 rollout.engine_args.kv_cache_memory_bytes=1000000000"""
     yield from running(f"{common} {settings}")
 

@@ -16,6 +16,8 @@ FIXED = (
     *("model", "load_format", "quantization", "logprobs_mode", "generation_config", "speculative_config"),
     *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "worker_cls", "weight_transfer_config"),
 )
+SINGLE_STEP = ("async_scheduling", "scheduler_cls", "logits_processors")
+"""Arguments that only vLLM's own decoding serves."""
 CPU_CACHE_BYTES = 2**28
 
 
@@ -32,6 +34,19 @@ def renamed(spec: EngineSpec) -> dict[str, str]:
     """Returns vLLM's name for each tensor whose plain name it would not know."""
     text = (name for name in spec.shapes if _family(spec) in MULTIMODAL and not name.startswith("model.visual."))
     return {name: multimodal_name(name) for name in text}
+
+
+def obstacle(spec: EngineSpec) -> str | None:
+    """Names the setting, if there is one, that rules out the multi-step decoding which the recipe asks for."""
+    config = spec.config
+    causes = ["rollout.draft_tokens"] * bool(config.draft_tokens)
+    causes += [f"rollout.engine_args.{name}" for name in SINGLE_STEP if config.engine_args.get(name)]
+    causes += ["cascade attention"] * (config.engine_args.get("disable_cascade_attn") is False)
+    return causes[0] if causes and config.decode_steps > 1 else None
+
+
+def decode_steps(spec: EngineSpec) -> int:
+    return 1 if obstacle(spec) else spec.config.decode_steps
 
 
 def engine_arguments(spec: EngineSpec, folder: Path) -> dict[str, Any]:
@@ -68,6 +83,15 @@ def engine_arguments(spec: EngineSpec, folder: Path) -> dict[str, Any]:
         arguments["limit_mm_per_prompt"] = {"video": 0}
     if config.draft_tokens:
         arguments["speculative_config"] = {"method": "mtp", "num_speculative_tokens": config.draft_tokens}
+    if decode_steps(spec) > 1:
+        arguments["scheduler_cls"] = "mcore_rl.inference.vllm.scheduler.MultiStepScheduler"
+        arguments["async_scheduling"] = False
+        if not arguments["enforce_eager"]:
+            # A graph of the whole decode step gives what torch.compile would, without its minutes at every start.
+            sizes = [size for size in (1, 2, 4, 8, 16, 24, 32, 48) if size < config.max_sequences]
+            sizes += [*range(64, config.max_sequences, 32), config.max_sequences]
+            graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": sizes}
+            arguments["compilation_config"] = {"mode": 0} | graphs
     arguments |= config.engine_args | {"enable_prefix_caching": spec.prefix_cache}
     # With TP on Hopper vLLM would turn this fusion on, and FlashInfer compiles it with a system nvcc at run time.
     compilation = dict(arguments.get("compilation_config") or {})

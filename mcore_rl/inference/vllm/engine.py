@@ -1,6 +1,7 @@
 """One vLLM engine: tokens in, tokens out."""
 
 import asyncio
+import fcntl
 import os
 import tempfile
 from collections.abc import Sequence
@@ -16,22 +17,12 @@ from mcore_rl.data.sample import ImageSpan
 from mcore_rl.distributed.handle import ActorDied
 from mcore_rl.errors import UserError
 from mcore_rl.inference.engine import Completion, EngineSpec, Sampling
-from mcore_rl.inference.vllm.arguments import FIXED, engine_arguments, renamed, write_folder
+from mcore_rl.inference.vllm.arguments import FIXED, decode_steps, engine_arguments, obstacle, renamed, write_folder
+from mcore_rl.inference.vllm.environment import DECODE_STEPS, ENVIRONMENT, GATE, MEETING, OWNER
 from mcore_rl.recipe import RolloutConfig
 from mcore_rl.utils.processes import deaf_children, kill_descendants
 
-TRANSFER, OWNER, MEETING = "mcore_rl", "MCORE_RL_ENGINE_PID", "MCORE_RL_ENGINE_STORE"
-ENVIRONMENT = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_LOGGING_LEVEL": "ERROR",
-    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
-    # These would compile C++ or CUDA code that is never needed.
-    "VLLM_USE_FLASHINFER_SAMPLER": "0",
-    "VLLM_USE_DEEP_GEMM": "0",
-    "HUMMING_DISABLE_PARALLEL_BUILD": "1",
-}
-"""Defaults: what the user has set stays."""
+TRANSFER = "mcore_rl"
 
 
 class DraftCounter:
@@ -70,7 +61,22 @@ class VllmEngine:
         if fixed := [name for name in FIXED if name in config.engine_args]:
             raise UserError(f"rollout.engine_args may not set {fixed[0]}: the sampler has to equal the trainer.")
 
-    async def start(self, spec: EngineSpec, seed: int) -> None:
+    async def prepare(self, spec: EngineSpec, seed: int) -> None:
+        self._spec, self._gate = spec, Path(self._folder.name, "gate").open("w")  # noqa: SIM115
+        fcntl.flock(self._gate, fcntl.LOCK_EX)
+        os.environ |= {GATE: self._gate.name, DECODE_STEPS: str(decode_steps(spec))}
+        os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"  # our runner and patches build on the first
+        self._booting = asyncio.create_task(asyncio.to_thread(self._boot, spec, seed))
+
+    async def start(self) -> str | None:
+        self._gate.close()
+        await self._booting
+        cause = obstacle(self._spec)
+        if decode_steps(self._spec) > 1 and (unfit := (await self._llm.collective_rpc("unfit_backends"))[0]):
+            cause = f"vLLM's {' and '.join(unfit)} attention"
+        return cause and f"Multi-step decoding does not work with {cause}, so vLLM decodes a token at a time."
+
+    def _boot(self, spec: EngineSpec, seed: int) -> None:
         from vllm import AsyncEngineArgs
         from vllm.config import WeightTransferConfig
         from vllm.v1.engine.async_llm import AsyncLLM

@@ -1,19 +1,29 @@
 """The process in which vLLM runs a model. vLLM imports this module there, by the name of `Worker`."""
 
+import fcntl
 import os
 from typing import Any
 
+import torch
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.platforms import current_platform
 
-from mcore_rl.inference.vllm.engine import MEETING, OWNER, TRANSFER
+from mcore_rl.inference.vllm.engine import TRANSFER
+from mcore_rl.inference.vllm.environment import DECODE_STEPS, GATE, MEETING, OWNER
 from mcore_rl.inference.vllm.receiver import Receiver
+from mcore_rl.inference.vllm.runner import MultiStepRunner
+from mcore_rl.patches import fresh_states
 from mcore_rl.utils.processes import exit_with
 
 if current_platform.is_cpu():
     from mcore_rl.patches.vllm_cpu.worker import TorchCpuWorker as Base
 else:
     from vllm.v1.worker.gpu_worker import Worker as Base  # type: ignore[no-redef]
+
+    from mcore_rl.inference.vllm import layers  # noqa: F401
+
+OUTSIDE_TORCH = 2**30
+"""GPU memory for CUDA graphs, kernels and libraries' workspaces."""
 
 
 class Worker(Base):
@@ -22,6 +32,26 @@ class Worker(Base):
         exit_with(int(os.environ[OWNER]))  # a killed actor cannot stop its children, which would keep the GPU
         # vLLM's ranks would meet at a TCP store, which listens on every interface whatever its address.
         super().__init__(**options | {"distributed_init_method": f"file://{os.environ[MEETING]}"})
+
+    def init_device(self) -> None:
+        with open(os.environ.get(GATE, os.devnull)) as gate:
+            fcntl.flock(gate, fcntl.LOCK_SH)
+        super().init_device()
+        fresh_states.apply(self.model_runner)
+        if int(os.environ.get(DECODE_STEPS, 1)) > 1:
+            self.model_runner.__class__ = MultiStepRunner  # vLLM has no argument for a runner's class
+
+    def unfit_backends(self) -> list[str]:
+        return self.model_runner.unfit_backends
+
+    def determine_available_memory(self) -> int:
+        """Counts this process alone. vLLM measures the whole GPU, on which the trainer is warming up meanwhile."""
+        if current_platform.is_cpu() or self.cache_config.kv_cache_memory_bytes:
+            return super().determine_available_memory()
+        torch.cuda.reset_peak_memory_stats()
+        self.model_runner.profile_run()
+        torch.cuda.empty_cache()
+        return self.requested_memory - torch.cuda.max_memory_allocated() - OUTSIDE_TORCH
 
     def load_model(self, **options: Any) -> None:
         super().load_model(**options)

@@ -38,6 +38,16 @@ def _forward(
     tl.store(Y + rows[:, None] * D + columns, y, inside)
 
 
+@triton.jit
+def _of_sum(X, R, W, Y, SUM, x_token, r_token, eps, D: tl.constexpr, WIDTH: tl.constexpr):
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
+    x = tl.load(X + row * x_token + columns, columns < D, 0.0).to(tl.float32)
+    x += tl.load(R + row * r_token + columns, columns < D, 0.0).to(tl.float32)
+    y = x * tl.rsqrt(tl.sum(x * x) / D + eps) * (tl.load(W + columns, columns < D).to(tl.float32) + 1)
+    tl.store(SUM + row * D + columns, x, columns < D)
+    tl.store(Y + row * D + columns, y, columns < D)
+
+
 @triton.jit(do_not_specialize=["count"])
 def _backward(
     X, W, G, DY, ADDED, DW, DX, DG, dx_token, dg_token, count, x_token, x_head, g_token, g_head, eps,
@@ -86,6 +96,17 @@ def forward(
     settings = count, *_, rows, width = _settings(x, gate, eps, zero_centred, 2048)
     _forward[(triton.cdiv(count, rows),)](x, weight, gate, y, *settings, num_warps=4 if width <= 2048 else 8)
     return y
+
+
+def of_sum(
+    x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """For inference: the zero-centred norm of x + residual, both [T, D], and that sum."""
+    (tokens, size), y, total = x.shape, x.new_empty(x.shape), x.new_empty(x.shape)
+    _of_sum[(tokens,)](
+        x, residual, weight, y, total, x.stride(0), residual.stride(0), eps, size, triton.next_power_of_2(size)
+    )
+    return y, total
 
 
 def backward(

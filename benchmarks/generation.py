@@ -1,0 +1,124 @@
+"""Generation beside plain vLLM's, on one GPU: python -m benchmarks.generation MODEL [key=value ...]
+
+Each contender samples 8 responses of long-tailed lengths to 64 prompts, with log-probabilities. `ours` is the Sampler,
+under Ray. `vllm` has vLLM's defaults, and `vllm-v2` its fastest settings: the V2 runner, in the caller's process.
+`profile` is our engine in the caller's process, and lists where the time goes.
+"""
+
+import argparse
+import asyncio
+import cProfile
+import json
+import os
+import pstats
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.turns import Turn, busy_share, run_all
+from benchmarks.workload import response_lengths
+from mcore_rl.bridges.formats import open_model
+from mcore_rl.inference.engine import EngineSpec, Sampling
+from mcore_rl.inference.sampler import Sampler
+from mcore_rl.inference.vllm.arguments import engine_arguments
+from mcore_rl.inference.vllm.environment import DECODE_STEPS, ENVIRONMENT, MEETING, OWNER
+from mcore_rl.recipe import Recipe, load_recipe
+
+N, LONGEST_PROMPT, CACHE_BYTES = 8, 110, 16 * 2**30
+type Generate = Callable[[list[list[int]], list[int]], object]
+
+
+def ours(recipe: Recipe, context: int, stack: ExitStack) -> Generate:
+    sampler = stack.enter_context(Sampler(recipe, context=context))
+
+    async def generate(prompts: list[list[int]], lengths: list[int]) -> None:
+        pairs = zip(prompts, lengths, strict=True)
+        await asyncio.gather(*(sampler.pool.generate(0, prompt, Sampling(length)) for prompt, length in pairs))
+
+    return lambda *requests: sampler.loop.wait(generate(*requests))
+
+
+def direct(name: str, recipe: Recipe, context: int, stack: ExitStack) -> Generate:
+    """Our worker class keeps vLLM's ranks off the network. At one decode step it changes nothing in generation."""
+    recipe.rollout.decode_steps = recipe.rollout.decode_steps if name == "profile" else 1
+    folder = stack.enter_context(tempfile.TemporaryDirectory())
+    os.environ |= ENVIRONMENT | {OWNER: str(os.getpid()), MEETING: f"{folder}/store", "GLOO_SOCKET_IFNAME": "lo"}
+    os.environ |= {DECODE_STEPS: str(recipe.rollout.decode_steps), "NCCL_SOCKET_IFNAME": "lo"}
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = str(int(name == "vllm"))
+    os.environ["VLLM_USE_V2_MODEL_RUNNER"] = str(int(name == "vllm-v2"))
+    if not (on_gpu := torch.cuda.is_available()):
+        from mcore_rl.patches import vllm_cpu
+
+        vllm_cpu.apply()
+    from vllm import LLM, SamplingParams
+
+    source = open_model(recipe.model.path)
+    arguments = engine_arguments(EngineSpec.of(recipe, source, context, on_gpu, False, False), source.folder)
+    llm = LLM(**arguments | {"load_format": "auto", "worker_cls": "mcore_rl.inference.vllm.worker.Worker"})
+    options: dict[str, Any] = {"ignore_eos": True, "detokenize": False, "logprobs": 0, "flat_logprobs": True}
+
+    def generate(prompts: list[list[int]], lengths: list[int]) -> None:
+        each = [SamplingParams(max_tokens=length, **options) for length in lengths]
+        llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], each, use_tqdm=False)
+
+    return generate
+
+
+def profile(run: Callable[[], object]) -> None:
+    with cProfile.Profile() as host:
+        run()
+    pstats.Stats(host).sort_stats("cumulative").print_stats(60)
+    if torch.cuda.is_available():
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
+            run()
+        kernels: dict[str, float] = {}
+        for event in trace.profiler.kineto_results.events():  # key_averages takes minutes for this many
+            if event.device_type() == torch.autograd.DeviceType.CUDA:
+                kernels[event.name()] = kernels.get(event.name(), 0) + event.duration_ns() / 1e9
+        print(f"{sum(kernels.values()):.2f} s in kernels")
+        for name in sorted(kernels, key=kernels.__getitem__, reverse=True)[:30]:
+            print(f"{kernels[name]:.3f} s {name[:130]}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("overrides", nargs="*", metavar="key=value")
+    parser.add_argument("--only", choices=("ours", "vllm", "vllm-v2", "profile"))
+    parser.add_argument("--batch", type=int, default=64)
+    parser.add_argument("--median", type=int, default=256, help="of the responses' lengths")
+    parser.add_argument("--longest", type=int, default=1024, help="of the responses' lengths")
+    parser.add_argument("--repeats", type=int, default=2)
+    options = parser.parse_args()
+    if not options.only:
+        run_all("benchmarks.generation", ("ours", "vllm", "vllm-v2"))
+    settings = [f"model.path={options.model}", f"rollout.max_new_tokens={options.longest}", "rollout.gpu_memory=0.05"]
+    settings += [f"rollout.engine_args.kv_cache_memory_bytes={CACHE_BYTES}"] * torch.cuda.is_available()
+    recipe, turn, random = load_recipe(None, [*settings, *options.overrides]), Turn(), np.random.default_rng(0)
+    sizes, vocabulary = random.integers(40, LONGEST_PROMPT, options.batch), open_model(options.model).model.vocab_size
+    prompts = [prompt for size in sizes for prompt in [random.integers(vocabulary, size=size).tolist()] * N]
+    lengths, context = response_lengths(len(prompts), options.median, options.longest), LONGEST_PROMPT + options.longest
+    with ExitStack() as stack:
+        started = recipe, context, stack
+        generate = ours(*started) if options.only == "ours" else direct(options.only, *started)
+        generate(prompts, [min(length, 48) for length in lengths])
+        generate(prompts[:N], [8] * N)
+        turn.wait()
+        figures, began = {"tokens": float(sum(lengths))}, time.perf_counter()
+        with busy_share(figures):
+            for _ in range(options.repeats):
+                generate(prompts, lengths)
+            figures["seconds"] = (time.perf_counter() - began) / options.repeats
+        print(options.only, *options.overrides, json.dumps(figures), flush=True)
+        if options.only == "profile":
+            profile(lambda: generate(prompts, lengths))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,46 @@
+"""Contenders in processes of their own warm up at the same time, and are then timed one at a time."""
+
+import fcntl
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import fmean
+
+LOCK = Path(tempfile.gettempdir(), "mcore-rl-benchmark.lock")
+
+
+class Turn:
+    def __init__(self) -> None:
+        """Nobody is timed until this process asks for its own turn, or ends."""
+        self._file = LOCK.open("a")
+        fcntl.flock(self._file, fcntl.LOCK_SH)
+
+    def wait(self) -> None:
+        """From its return to the end of this process, the others are idle."""
+        fcntl.flock(self._file, fcntl.LOCK_UN)
+        fcntl.flock(self._file, fcntl.LOCK_EX)
+
+
+def run_all(module: str, contenders: Iterable[str]) -> None:
+    command = [sys.executable, "-m", module, *sys.argv[1:], "--only"]
+    processes = [subprocess.Popen([*command, name]) for name in contenders]
+    sys.exit(max(abs(process.wait()) for process in processes))
+
+
+@contextmanager
+def busy_share(figures: dict[str, float]) -> Iterator[None]:
+    """Adds the share of the block's time in which a kernel was running, as the driver reports it."""
+    if not shutil.which("nvidia-smi"):
+        yield
+        return
+    query = ["nvidia-smi", "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits", "--loop-ms=100"]
+    with subprocess.Popen(query, stdout=subprocess.PIPE, text=True) as watcher:
+        try:
+            yield
+        finally:
+            watcher.terminate()
+        figures["gpu_busy"] = fmean(map(int, watcher.communicate()[0].split() or "0")) / 100

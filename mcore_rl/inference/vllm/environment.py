@@ -1,0 +1,21 @@
+"""The environment variables through which vLLM's processes are told things."""
+
+ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_LOGGING_LEVEL": "ERROR",
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+    # These would compile C++ or CUDA code that is never needed.
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    "VLLM_USE_DEEP_GEMM": "0",
+    "HUMMING_DISABLE_PARALLEL_BUILD": "1",
+}
+"""Defaults: what the user has set stays."""
+OWNER = "MCORE_RL_ENGINE_PID"
+"""The process with which vLLM's workers end."""
+MEETING = "MCORE_RL_ENGINE_STORE"
+"""The file at which they meet."""
+GATE = "MCORE_RL_ENGINE_GATE"
+"""A file that is locked until they may take GPU memory."""
+DECODE_STEPS = "MCORE_RL_DECODE_STEPS"
+"""The most tokens of a request for each turn of the scheduler. At 1, scheduler and runner are vLLM's own."""

@@ -1,0 +1,148 @@
+"""Multi-step decoding in a real vLLM, against transformers and against vLLM's own decoding. It uses a GPU if any."""
+
+import asyncio
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+
+from mcore_rl import Sampler, load_recipe
+from mcore_rl.inference.engine import Sampling
+from mcore_rl.patches import transformers_kernels
+from mcore_rl.toy.model import toy_config, write_toy
+from mcore_rl.utils.logs import log
+from tests.rl.helpers import gpu_toy_config
+
+ON_GPU = torch.cuda.is_available()
+SETTINGS = ["rollout.max_sequences=32", "rollout.gpu_memory=0.04"]
+RANDOM = np.random.default_rng(0)
+PROMPTS = [RANDOM.integers(256, size=size).tolist() for size in (1, 2, 5, 9, 17, 30, 31, 64)]
+LENGTHS = [70, 1, 2, 32, 33, 34, 7, 66]
+TIE = 0.15
+"""In log-probability, what bf16 can hide."""
+
+
+@pytest.fixture(scope="module")
+def toy(tmp_path_factory):
+    from transformers import AutoModelForCausalLM
+
+    folder = tmp_path_factory.mktemp("toy")
+    write_toy(folder, gpu_toy_config() if ON_GPU else toy_config(tied=False), noisy=True)
+    transformers_kernels.apply()
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+    @torch.no_grad()
+    def logprobs(prompt, completion, temperature=1.0):
+        """[tokens of the completion, vocabulary]"""
+        logits = model(torch.tensor([[*prompt, *completion.tokens]]), use_cache=False).logits[0, len(prompt) - 1 : -1]
+        return (logits / temperature).double().log_softmax(-1).numpy()
+
+    def gap(prompt, completion):
+        chosen = np.take_along_axis(logprobs(prompt, completion), completion.tokens[:, None], 1)[:, 0]
+        return np.abs(chosen - completion.logprobs).mean()
+
+    return SimpleNamespace(folder=folder, logprobs=logprobs, gap=gap)
+
+
+def start(toy, *settings):
+    return Sampler(load_recipe(None, [f"model.path={toy.folder}", *SETTINGS, *settings]), context=2048)
+
+
+def generate(sampler, prompts, lengths, **sampling):
+    async def together():
+        each = [sampler.pool.seeded(Sampling(length, **sampling), [index]) for index, length in enumerate(lengths)]
+        return await asyncio.gather(*map(sampler.pool.generate, [0] * len(each), prompts, each))
+
+    return sampler.loop.wait(together())
+
+
+@pytest.fixture(scope="module")
+def plain(toy):
+    """Greedy responses from vLLM's own scheduler, runner and sampler, and what the log said."""
+    own = "rollout.engine_args.scheduler_cls=vllm.v1.core.sched.scheduler.Scheduler"
+    with patch.object(log, "warning") as warning, start(toy, own, "rollout.cuda_graphs=false") as sampler:
+        return generate(sampler, PROMPTS, LENGTHS, temperature=0), [call.args[0] for call in warning.call_args_list]
+
+
+@pytest.fixture(scope="module")
+def sampler(toy, plain):
+    """After `plain`, as a process has one at a time."""
+    with patch.object(log, "warning", side_effect=AssertionError), start(toy) as sampler:
+        yield sampler
+
+
+def test_a_setting_that_it_cannot_serve_is_named_once(plain):
+    (said,) = plain[1]
+    assert "rollout.engine_args.scheduler_cls" in said
+
+
+def test_greedy_output_equals_plain_vllms_up_to_ties(toy, plain, sampler):
+    compared = 0
+    responses = generate(sampler, PROMPTS, LENGTHS, temperature=0)
+    for prompt, length, ours, theirs in zip(PROMPTS, LENGTHS, responses, plain[0], strict=True):
+        assert (len(ours.tokens), ours.truncated) == (length, True)
+        exact, same = toy.logprobs(prompt, ours), int(np.append(ours.tokens != theirs.tokens, True).argmax())
+        assert (exact.max(1) - exact[np.arange(length), ours.tokens]).max() < TIE
+        assert same == length or abs(exact[same, ours.tokens[same]] - exact[same, theirs.tokens[same]]) < TIE
+        np.testing.assert_allclose(ours.logprobs[:same], theirs.logprobs[:same], atol=TIE)
+        compared += same
+    assert compared > sum(LENGTHS) / 3
+
+
+def test_tokens_are_drawn_from_the_tempered_softmax(toy, sampler):
+    """With tokens ordered by probability, the mass before a drawn one, plus a random part of its own, is uniform."""
+    prompts = PROMPTS * 4
+    responses = generate(sampler, prompts, [80] * len(prompts), temperature=0.7)
+
+    def p_value(temperature):
+        places = []
+        for prompt, response in zip(prompts, responses, strict=True):
+            masses = np.exp(toy.logprobs(prompt, response, temperature))
+            own = np.take_along_axis(masses, response.tokens[:, None], 1)
+            places += list((masses * (masses > own)).sum(1) + own[:, 0] * RANDOM.random(len(own)))
+        counts = np.histogram(places, 16, (0, 1))[0]
+        chi_square = ((counts - counts.mean()) ** 2 / counts.mean()).sum()
+        return torch.special.gammaincc(torch.tensor(15 / 2), torch.tensor(chi_square / 2))
+
+    assert p_value(0.7) > 1e-4
+    assert max(p_value(0.55), p_value(0.9)) < 1e-6
+
+
+def test_a_response_ends_at_its_first_stop_token_and_leaves_nothing_behind(toy, sampler):
+    stops, prompts = list(range(0, 256, 16)), PROMPTS * 6  # more than fit at once, so seats and blocks are reused
+    responses = generate(sampler, prompts, [40] * len(prompts), stop_tokens=stops)
+    for prompt, response in zip(prompts, responses, strict=True):
+        is_stop = np.isin(response.tokens, stops)
+        assert not is_stop[:-1].any()
+        assert is_stop[-1] != response.truncated
+        assert len(response.logprobs) == len(response.tokens)
+        assert toy.gap(prompt, response) < 0.1
+    assert len({len(response.tokens) for response in responses}) > 10
+
+
+def test_a_first_token_that_comes_alone_starts_from_an_empty_state(toy, sampler):
+    generate(sampler, PROMPTS[4:] * 8, [1] * 32)  # leaves states in the blocks that are handed out next
+    assert all(toy.gap([7], response) < 0.1 for response in generate(sampler, [[7]] * 4, [4] * 4))
+
+
+def test_a_state_cached_in_mid_response_is_that_at_its_blocks_end(toy, sampler):
+    long = RANDOM.integers(256, size=1200).tolist()
+    generate(sampler, [long], [1])
+    block = generate(sampler, [long], [1])[0].cached_tokens
+    assert block > 0
+    prompt = RANDOM.integers(256, size=block - 11).tolist()
+    (first,) = generate(sampler, [prompt], [40])
+    assert toy.gap(prompt, first) < 0.05
+    prompt += first.tokens[:12].tolist()
+    (second,) = generate(sampler, [prompt], [4])
+    assert second.cached_tokens == block
+    assert toy.gap(prompt, second) < 0.05
+
+
+def test_top_k_and_top_p_hold_at_every_step(toy, sampler):
+    for options in ({"top_k": 2}, {"top_p": 0.01}):
+        (response,) = generate(sampler, PROMPTS[3:4], [40], **options)
+        exact = toy.logprobs(PROMPTS[3], response)
+        assert (exact[np.arange(40), response.tokens] > np.sort(exact)[:, -3] - TIE).all()
