@@ -74,7 +74,7 @@ def _weights_and_biases(recipe: Recipe, folder: RunFolder, stack: ExitStack) -> 
         # Release 0.1.0 made the id from the path.
         identity = hashlib.sha256(bytes(folder.path)).hexdigest()[:16] if began_earlier else secrets.token_hex(8)
         folder.mark(wandb_id=identity)
-    options = {"name": folder.path.name, "id": identity, "resume": "allow", "dir": folder.path}
+    options: dict[str, Any] = {"name": folder.path.name, "id": identity, "resume": "allow", "dir": folder.path}
     run = wandb.init(project=recipe.logging.wandb_project, config=asdict(recipe), **options)
     stack.callback(wandb.teardown)  # its service process ends with the run, and a later run starts another
     stack.callback(run.finish)
