@@ -55,7 +55,7 @@ class PolicyUpdate:
     """Of the last call."""
 
     def __post_init__(self) -> None:
-        self.config = with_defaults(self.config, stale=self.rollout.max_staleness > 0)
+        self.config = with_defaults(self.config, stale=self.rollout.off_policy)
         self.loss, self._has_critic = PolicyLoss(self.config), self.config.advantage == "gae"
 
     def __call__(self, groups: Sequence[Group], step: int, probe: Sequence[Sample] = ()) -> dict[str, float]:

@@ -100,13 +100,14 @@ def _parser() -> argparse.ArgumentParser:
         return child
 
     recipe = "a YAML file"
-    for loop in (
-        command("sft", "Fine-tune on chats, alone or under torchrun.", recipe=recipe),
-        command("rl", "Reinforce with GRPO, sampling from vLLM under Ray.", recipe=recipe),
-    ):
+    sft = command("sft", "Fine-tune on chats, alone or under torchrun.", recipe=recipe)
+    rl = command("rl", "Reinforce with GRPO, sampling from vLLM under Ray.", recipe=recipe)
+    modes = rl.add_mutually_exclusive_group()
+    for loop in (sft, modes):
         loop.add_argument(
             "--rehearse", action="store_true", help="try the recipe on CPU, with a toy in the model's place"
         )
+    modes.add_argument("--compile-only", action="store_true", help="fill the kernels' caches, and train nothing")
     command("eval", "Score a model, checkpoint or adapter on data.val. Trains nothing.", recipe=recipe)
     command("sample", "Write scored episodes for each row of data.train, in a form that sft reads.", recipe=recipe)
     plan = command("plan", "Estimate a recipe's memory, and propose layouts. Needs only config.json.", recipe=recipe)

@@ -53,6 +53,8 @@ def _check_rl(recipe: Recipe) -> None:
         raise UserError("rollout.tools is set, but with rollout.max_turns=1 no call would be answered. Raise it.")
     if rollout.max_turns > 1 and not (rollout.tools or rollout.environment):
         raise UserError("rollout.max_turns is above 1, but nothing answers. Set rollout.tools or rollout.environment.")
+    if rollout.partial and rollout.max_staleness:
+        raise UserError("rollout.partial and rollout.max_staleness are both set. Keep one: either hides the long tail.")
     if algorithm.length_buffer > rollout.max_new_tokens:
         raise UserError(f"algorithm.length_buffer is above rollout.max_new_tokens ({rollout.max_new_tokens}).")
     if algorithm.minibatches > recipe.train.batch_size:

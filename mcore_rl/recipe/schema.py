@@ -106,6 +106,9 @@ class RolloutConfig:
     temperature: float = key(1.0, "Used by the sampler and the trainer alike.", min=0.01)
     max_turns: int = key(1, "The most assistant turns in an episode.", min=1)
     max_staleness: int = key(0, "Steps by which a sample may lag the trainer; above 0 the two run at once.", min=0)
+    partial: bool = key(False, "Start more groups than a step needs, take the first to finish, and let the rest go on.")
+    partial_extra: float = key(0.5, "With `partial`: the further groups, as a share of the batch.", above=0, max=1)
+    partial_max_age: int = key(3, "With `partial`: a step waits for a group that began so many steps ago.", min=1)
     environment: str | None = key(None, "`path/to/file.py:Class`, an environment that answers the model's turns.")
     tools: str | None = key(None, "`path/to/file.py:NAME`, a list of typed functions; verl's tool YAML; `calculator`.")
     tool_timeout: float = key(30.0, "Seconds for one tool call.", above=0)
@@ -123,7 +126,7 @@ class RolloutConfig:
     engines: int | None = key(None, "Default: one on every `tp` GPUs if colocated; otherwise, and on CPU, 1.", min=1)
     tp: int = key(1, "Tensor-parallel ranks of an engine.", min=1)
     gpu_memory: float = key(0.5, "The share of a GPU that an engine holds while awake.", above=0, max=1)
-    sleep: bool = key(True, "A colocated engine frees its memory during updates, unless `max_staleness` is set.")
+    sleep: bool = key(True, "A colocated engine frees its memory during updates, unless generation goes on in them.")
     offload: bool | None = key(None, "Keep optimizer state on the host while engines are awake. Default: if needed.")
     max_sequences: int = key(512, "The most responses that an engine generates at once.", min=1)
     cuda_graphs: bool = key(True, "Decode with CUDA graphs: faster, after a slower start.")
@@ -141,6 +144,11 @@ class RolloutConfig:
     bucket_mib: float = key(512.0, "The size of the buffer through which weights reach the engines.", above=0)
     max_logprob_diff: float = key(0.5, "Stop when `rollout/logprob_diff_mean` passes this.", above=0)
     max_restarts: int = key(3, "How often in a run a dead engine is replaced.", min=0)
+
+    @property
+    def off_policy(self) -> bool:
+        """Whether generation goes on across updates."""
+        return self.max_staleness > 0 or self.partial
 
 
 @dataclass
@@ -178,7 +186,7 @@ class AlgorithmConfig:
     length_penalty: float = key(1.0, "The penalty for using the whole of `length_buffer`.", min=0)
     correction: str | None = key(
         None,
-        "Importance weights for the sampler's gap. Default: `truncate` with `rollout.max_staleness`, else `none`.",
+        "Importance weights for the sampler's gap. Default: `truncate` if samples can be stale, else `none`.",
         choices=("none", "truncate", "mask"),
     )
     correction_level: str = key("token", "What gets one weight.", choices=("token", "sequence"))

@@ -1,6 +1,6 @@
 """How far a run has come, and what has to stay the same for it to go on from there."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from mcore_rl.data.order import RowOrder
@@ -26,6 +26,8 @@ class Progress:
     """Of all the source's weights."""
     validation_due: bool = False
     """Whether a stop came before the last step's validation had ended."""
+    pending: list[int] = field(default_factory=list)
+    """With partial rollouts: the positions of the groups that were begun, and are still to be trained on."""
 
     @classmethod
     def of(cls, inputs: Inputs[Any], command: str, folder: RunFolder) -> "Progress":
@@ -38,6 +40,7 @@ class Progress:
             _refuse(folder, [name for name, value in progress.identity.items() if before.get(name) != value])
             progress.step, order.position, progress.skipped = saved["step"], saved["rows"], saved["skipped"]
             progress.checksum, progress.validation_due = saved.get("checksum"), saved.get("validation_due", False)
+            progress.pending = saved.get("pending", [])
         progress.total_steps = train.steps or progress.step + order.steps_until(train.epochs, train.batch_size)
         if progress.total_steps < progress.step:
             raise UserError(f"train.steps is {train.steps}, but the run in {folder.path} is at step {progress.step}.")
@@ -54,7 +57,8 @@ class Progress:
 
     def snapshot(self) -> dict[str, Any]:
         """Returns what a checkpoint of this moment records."""
-        position = {"step": self.step, "rows": self.order.position, "skipped": self.skipped}
+        position: dict[str, Any] = {"step": self.step, "rows": self.order.position, "skipped": self.skipped}
+        position |= {"pending": list(self.pending)} if self.pending else {}
         return position | {name: getattr(self, name) for name in ("identity", "reading", "checksum", "validation_due")}
 
 

@@ -20,6 +20,7 @@ from mcore_rl.rollout.task import Task
 from mcore_rl.rollout.validation import play_held_out, summarise
 from mcore_rl.rollout.worker import RolloutWorker
 from mcore_rl.run.folder import replace_file, writing
+from mcore_rl.run.inputs import Inputs
 from mcore_rl.run.monitor import Monitor
 from mcore_rl.run.preflight import check_memory
 from mcore_rl.run.reference import ReferenceSchedule
@@ -27,6 +28,8 @@ from mcore_rl.run.run import Run, inputs_of
 from mcore_rl.run.steps import Metrics, Steps
 from mcore_rl.run.stopping import Stop
 from mcore_rl.utils.event_loop import EventLoop
+from mcore_rl.utils.logs import log
+from mcore_rl.utils.processes import reaping
 from mcore_rl.utils.stopwatch import Stopwatch
 from mcore_rl.weight_sync.sync import WeightSync, engines_sleep
 
@@ -54,7 +57,7 @@ class RlRun:
             stack.callback(self._monitor.close)
             batch_size, order = recipe.train.batch_size, run.progress.order
             self._queue = RolloutQueue(
-                self.worker, run.inputs.train, order, batch_size, recipe.algorithm, self.stopwatch
+                self.worker, run.inputs.train, order, batch_size, recipe.algorithm, self.stopwatch, run.progress.pending
             )
             stack.callback(self._queue.close)  # before the save, which gets the cores to itself
             self._reference = ReferenceSchedule(recipe.algorithm, run.folder, trainer)
@@ -97,8 +100,8 @@ class RlRun:
         return summarise(groups, config.n)
 
 
-def start_rl(recipe: Recipe, stop: Stop, stack: ExitStack) -> RlRun | None:
-    """Everything started ends when `stack` closes. Returns None if the run is already finished."""
+def _checked(recipe: Recipe, stack: ExitStack) -> tuple[Inputs[PromptDataset], Task, EngineSpec, int]:
+    """Also returns the number of GPUs."""
     check_algorithm(recipe.algorithm)
     ENGINE.check_settings(recipe.rollout)
     rollout, gpus = recipe.rollout, cluster.count_gpus(recipe.ray.address, stack)
@@ -111,17 +114,36 @@ def start_rl(recipe: Recipe, stop: Stop, stack: ExitStack) -> RlRun | None:
     count_engines(rollout, world_size(recipe.parallel), gpus > 0)
     if gpus:
         check_memory(inputs, gpus, rollout.max_new_tokens)
-    if (run := Run.open(inputs, "rl", stack)) is None:
-        return None
-    replace_file(
-        run.folder.path / "tokenizer.json", inputs.renderer.tokenizer.backend_tokenizer.to_str()
-    )  # for `report`
+    return inputs, task, spec, gpus
 
+
+def _start_loop(recipe: Recipe, gpus: int, stack: ExitStack) -> EventLoop:
     if not recipe.ray.address:
         stack.enter_context(cluster.connected(None, gpus))
-    loop, stopwatch = EventLoop(), Stopwatch()
+    loop = EventLoop()
     stack.callback(loop.close)
+    return loop
+
+
+def start_rl(recipe: Recipe, stop: Stop, stack: ExitStack) -> RlRun | None:
+    """Everything started ends when `stack` closes. Returns None if the run is already finished."""
+    inputs, task, spec, gpus = _checked(recipe, stack)
+    if (run := Run.open(inputs, "rl", stack)) is None:
+        return None
+    recipe, tokenizer = inputs.recipe, inputs.renderer.tokenizer.backend_tokenizer
+    replace_file(run.folder.path / "tokenizer.json", tokenizer.to_str())  # for `report`
+    loop, stopwatch = _start_loop(recipe, gpus, stack), Stopwatch()
     stop.tell(loop.interrupt)
     sync = WeightSync.start(recipe, spec, run.checkpoint, loop, stopwatch, stack, version=run.progress.step)
     stop.tell(sync.trainer.interrupt)
     return RlRun(run, sync, task.worker(sync.pool, inputs.renderer, recipe.data, stack), stopwatch, stop)
+
+
+def fill_caches(recipe: Recipe) -> None:
+    """Starts the trainer and the engines, which compile their kernels, and ends them. `output` is not touched."""
+    with reaping(), ExitStack() as stack:
+        inputs, task, spec, gpus = _checked(recipe, stack)
+        loop = _start_loop(inputs.recipe, gpus, stack)
+        sync = WeightSync.start(inputs.recipe, spec, None, loop, Stopwatch(), stack)
+        loop.wait(task.worker(sync.pool, inputs.renderer, recipe.data, stack).probe(inputs.train[0], [0]))
+    log.info("The caches are filled.")

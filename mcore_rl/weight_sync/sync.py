@@ -24,7 +24,7 @@ SPARE_MEMORY = 0.05
 
 
 def engines_sleep(config: RolloutConfig) -> bool:
-    return config.colocate and config.sleep and not config.max_staleness
+    return config.colocate and config.sleep and not config.off_policy
 
 
 class WeightSync:

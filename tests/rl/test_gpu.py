@@ -1,13 +1,16 @@
 """What vLLM does only on a GPU: sleep, drafts, and the transports there."""
 
+import asyncio
 import subprocess
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from mcore_rl.algorithms.policy_loss import PolicyLoss
+from mcore_rl.inference.engine import Sampling
 from mcore_rl.recipe.schema import AlgorithmConfig
 from mcore_rl.toy.model import write_toy
 from tests.rl import helpers
@@ -18,10 +21,10 @@ pytestmark = pytest.mark.gpu
 
 
 @contextmanager
-def started(folder, settings):
+def started(folder, settings, **model):
     subprocess.run([sys.executable, EXAMPLES / "pictures.py", folder], check=True)
     (folder / "text.jsonl").write_text('{"prompt": "Hello"}\n')
-    write_toy(folder / "toy", gpu_toy_config(), noisy=True)
+    write_toy(folder / "toy", gpu_toy_config(**model), noisy=True)
     common = f"""model.path={folder}/toy data.train={folder}/text.jsonl output={folder}/rl data.cache_dir={folder}
         data.max_length=256 rollout.max_new_tokens=32 reward.function=none
         rollout.gpu_memory=0.03 rollout.max_sequences=32 rollout.engine_args.kv_cache_memory_bytes=1000000000"""
@@ -51,7 +54,9 @@ def test_a_frozen_tower_outlives_sleep_and_its_features_do_not(tmp_path):
 
 def test_the_mtp_head_in_vllm_follows_the_trainer(tmp_path):
     """Over NCCL. The head learns the policy's own greedy text, so vLLM comes to accept its drafts."""
-    with started(tmp_path, "rollout.draft_tokens=1 train.mtp_loss=1 rollout.transport=broadcast") as rig:
+    with started(
+        tmp_path, "rollout.draft_tokens=1 rollout.cuda_graphs=false train.mtp_loss=1 rollout.transport=broadcast"
+    ) as rig:
         greedy = play(rig, 0.0)
         before = rig.wait(rig.pool.metrics())["rollout/draft_acceptance"]
 
@@ -68,3 +73,25 @@ def test_the_mtp_head_in_vllm_follows_the_trainer(tmp_path):
         print(f"Accepted drafts: {before:.3f}, then {after:.3f}")
         assert after > before + 0.4
         assert gap(rig, play(rig)) < 0.05
+
+
+def test_routes_and_a_push_in_flight_hold_in_cuda_graphs(tmp_path):
+    settings = "algorithm.router_replay=true rollout.partial=true rollout.max_new_tokens=2000"
+    with started(tmp_path, settings, moe=True) as rig:
+
+        async def begin():
+            requests = [rig.pool.generate(0, [5, 6, 7], Sampling(length)) for length in (40, 1500, 2000)]
+            tasks = list(map(asyncio.create_task, requests))
+            await tasks[0]
+            return tasks
+
+        async def finish(tasks):
+            return [(await task).to_sample([5, 6, 7]) for task in tasks]
+
+        tasks = rig.wait(begin())
+        assert not tasks[-1].done()
+        rig.sync.push(1)
+        samples = rig.wait(finish(tasks))
+        assert [len(sample.routes) for sample in samples] == [42, 1502, 2002]
+        shifted = [replace(sample, routes=np.roll(sample.routes, 1, 0)) for sample in samples]
+        assert gap(rig, samples) < min(0.05, gap(rig, shifted) / 1.5)

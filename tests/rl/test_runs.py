@@ -137,6 +137,27 @@ def test_a_toy_learns_to_use_the_calculator(tmp_path):
 
 
 @pytest.mark.full
+def test_partial_rollouts_learn_and_resume_without_losing_a_prompt(demo, tmp_path):
+    command = ["rl", demo[0] / "rl.yaml", f"output={tmp_path}", "rollout.partial=true"]
+    first = Command(*command)
+    first.until(lambda: len(lines(tmp_path / "metrics.jsonl")) >= 5)
+    first.signal_all().finish(143)
+    assert "Resuming" in Command(*command).finish().output
+    metrics = assert_learnt(tmp_path)
+    rows = [one["row"] for step in range(1, 31) for one in lines(tmp_path / "rollouts" / f"step-{step}.jsonl")[::8]]
+    assert sorted(rows) == sorted(RowOrder(512, True, 0).take(240))
+    assert 1 <= max(line["rollout/staleness/max"] for line in metrics) <= 3
+    assert all("actor/correction_weight" in line and line["rollout/logprob_diff_mean"] < 0.05 for line in metrics)
+
+
+@pytest.mark.full
+def test_compiling_ahead_leaves_no_run(demo, tmp_path):
+    command = Command("rl", demo[0] / "rl.yaml", f"output={tmp_path}/run", "--compile-only").finish()
+    assert "The caches are filled" in command.output
+    assert not (tmp_path / "run").exists() and not command.survivors()
+
+
+@pytest.mark.full
 def test_a_dense_toy_learns_in_async_mode(demo, tmp_path):
     Command("rl", demo[0] / "rl.yaml", f"output={tmp_path}", "rollout.max_staleness=1").finish()
     assert max(line["rollout/staleness/max"] for line in assert_learnt(tmp_path)) == 1

@@ -120,7 +120,7 @@ class HostMemory(Channel):
                 torch.ones(1, device=self.device)
 
     def __del__(self) -> None:
-        if self._pinned:
+        if self._pinned and torch:  # which is None while Python shuts down
             torch.cuda.cudart().cudaHostUnregister(self._shared.data_ptr())
 
 

@@ -66,6 +66,7 @@ def engine_arguments(spec: EngineSpec, folder: Path) -> dict[str, Any]:
         "enable_return_routed_experts": spec.return_routes,
         "enforce_eager": not (spec.on_gpu and config.cuda_graphs),
         "disable_log_stats": True,
+        "use_tqdm_on_load": False,
     }
     if recurrent:
         arguments |= {"mamba_ssm_cache_dtype": "float32", "gdn_prefill_backend": "triton"}

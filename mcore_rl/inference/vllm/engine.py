@@ -60,6 +60,8 @@ class VllmEngine:
     def check_settings(config: RolloutConfig) -> None:
         if fixed := [name for name in FIXED if name in config.engine_args]:
             raise UserError(f"rollout.engine_args may not set {fixed[0]}: the sampler has to equal the trainer.")
+        if config.temperature > 2:
+            raise UserError(f"rollout.temperature is {config.temperature}, and vLLM takes at most 2.")
 
     async def prepare(self, spec: EngineSpec, seed: int) -> None:
         self._spec, self._gate = spec, Path(self._folder.name, "gate").open("w")  # noqa: SIM115
@@ -88,7 +90,8 @@ class VllmEngine:
         self._drafts, self._requests = DraftCounter(), count()
         self._tensors = {"shapes": spec.shapes, "renamed": renamed(spec)}
         loggers = [lambda *_: self._drafts] if spec.config.draft_tokens else None
-        resource_tracker.ensure_running()  # starting it later would unblock the signals
+        with deaf_children():  # starting it unblocks the signals, so that is done apart
+            resource_tracker.ensure_running()
         with deaf_children():
             self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments), stat_loggers=loggers)
 

@@ -66,6 +66,11 @@ class MultiStepRunner(Base):
         ids = tokens.reshape(-1, 1)
         return SamplerOutput(tokens, LogprobsTensors(ids, logprobs.reshape(-1, 1), torch.ones_like(ids[:, 0])))
 
+    def _dummy_sampler_run(self, hidden_states: Tensor) -> Tensor:
+        """At the start, this compiles the sampler and shows its memory."""
+        logits, ones = self.model.compute_logits(hidden_states), torch.ones(len(hidden_states), device=self.device)
+        return sample(logits, ones, ones.double() / 2)[0]
+
     def _room(self, requests: list[Any]) -> np.ndarray:
         """Returns the steps [N] that each request may take now."""
         count = len(requests)

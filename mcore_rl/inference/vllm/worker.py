@@ -12,7 +12,7 @@ from mcore_rl.inference.vllm.engine import TRANSFER
 from mcore_rl.inference.vllm.environment import DECODE_STEPS, GATE, MEETING, OWNER
 from mcore_rl.inference.vllm.receiver import Receiver
 from mcore_rl.inference.vllm.runner import MultiStepRunner
-from mcore_rl.patches import fresh_states
+from mcore_rl.patches import fresh_states, parallel_autotuning
 from mcore_rl.utils.processes import exit_with
 
 if current_platform.is_cpu():
@@ -38,6 +38,8 @@ class Worker(Base):
             fcntl.flock(gate, fcntl.LOCK_SH)
         super().init_device()
         fresh_states.apply(self.model_runner)
+        if not current_platform.is_cpu():
+            parallel_autotuning.apply()
         if int(os.environ.get(DECODE_STEPS, 1)) > 1:
             self.model_runner.__class__ = MultiStepRunner  # vLLM has no argument for a runner's class
 

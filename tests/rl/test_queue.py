@@ -1,0 +1,96 @@
+"""Partial rollouts: which groups a step takes. A group here takes as long as the test says, in place of an engine."""
+
+import asyncio
+from contextlib import closing
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from mcore_rl.data.order import RowOrder
+from mcore_rl.recipe.schema import AlgorithmConfig, RolloutConfig
+from mcore_rl.rollout.queue import RolloutQueue
+from mcore_rl.utils.event_loop import EventLoop
+from mcore_rl.utils.stopwatch import Stopwatch
+
+BATCH, ROWS = 4, 30
+
+
+class Rows:
+    def __getitem__(self, row):
+        return row
+
+    def lengths(self, row):
+        return [1]
+
+
+@pytest.fixture
+def play():
+    """Returns each step's batch. `ticks[position]` is how long a group takes; those in `flat` have equal rewards."""
+
+    def play(ticks, steps, stop_after=None, order=None, pending=None, flat=(), **rollout):
+        async def group(row, n, sampling, key):
+            version = pool.version
+            for _ in range(ticks[key[1]]):
+                await tick()
+            rewards = (0, key[1] not in flat)
+            return [SimpleNamespace(position=key[1], version=version, reward=one, dropped=False) for one in rewards]
+
+        async def tick():
+            """Time passes only while a step waits."""
+            await asyncio.sleep(0)
+            await waiting.wait()
+
+        async def probe(*_):
+            return ["probe"]
+
+        async def take(rows, left):
+            waiting.set()
+            batch = await queue._take(rows, left)
+            waiting.clear()
+            return batch
+
+        pool, waiting, order = SimpleNamespace(loop=loop, version=0), asyncio.Event(), order or RowOrder(ROWS, False, 0)
+        config = replace(RolloutConfig(partial=True), **rollout)
+        worker = SimpleNamespace(pool=pool, config=config, group=group, probe=probe)
+        algorithm, batches = AlgorithmConfig(filter_groups=bool(flat)), []
+        queue = RolloutQueue(worker, Rows(), order, BATCH, algorithm, Stopwatch(), [] if pending is None else pending)
+        with closing(queue):
+            for pool.version in range(stop_after or steps):
+                batches.append(loop.wait(take(order.take(BATCH), steps - pool.version - 1)))
+        return batches
+
+    with closing(EventLoop()) as loop:
+        yield play
+
+
+def positions(groups):
+    return [group[0].position for group in groups]
+
+
+def test_a_step_takes_the_first_to_finish_and_the_rest_go_on(play):
+    first, second = play([1, 500, 1, 400, 1, 1, 1, 1], steps=2)
+    assert (positions(first.trained), first.probe) == ([0, 2, 4, 5], [])
+    assert (positions(second.trained), second.probe) == ([1, 3, 6, 7], ["probe"])
+    assert [group[0].version for group in second.trained] == [0, 0, 1, 1]
+
+
+def test_a_long_answer_is_waited_for_once_it_is_overdue(play):
+    batches = play([5000] + [1] * 40, steps=7, partial_max_age=2)
+    assert [0 in positions(batch.trained) for batch in batches] == [False, False, True, False, False, False, False]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_no_prompt_is_lost_or_repeated_across_epochs_refills_and_a_resume(play, seed):
+    random = np.random.default_rng(seed)
+    ticks, flat = random.lognormal(3, 1.5, 200).astype(int), set(random.integers(40, size=seed))
+    order, pending, share = RowOrder(ROWS, False, 0), [], random.choice([0.25, 0.5, 1])
+    batches = play(ticks, 12, 5, order, pending, flat, partial_extra=share)
+    assert pending
+    batches += play(ticks, 7, None, order, pending, flat, partial_extra=share, partial=bool(seed % 2))
+    assert sorted(at for batch in batches for at in positions(batch.trained + batch.filtered)) == list(
+        range(order.position)
+    )
+    assert not pending
+    assert not flat & {at for batch in batches for at in positions(batch.trained)}
