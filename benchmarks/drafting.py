@@ -1,6 +1,6 @@
 """How often vLLM accepts an export's drafts: python -m benchmarks.drafting MODEL PROMPTS.jsonl
 
-PROMPTS has GSM8K's `question`. The model's multi-token head drafts one token at a time.
+PROMPTS has GSM8K's `question`. The model's MTP head drafts one token at a time.
 """
 
 import json

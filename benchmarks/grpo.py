@@ -45,13 +45,10 @@ def ours(options: argparse.Namespace, folder: Path, questions: list[str], length
         return generate(pool, index, prompt, replace(sampling, max_tokens=length, stop_tokens=()), *rest)
 
     def in_turn(run: RlRun, rows: list[int]) -> Any:
-        if (step := next(numbers)) == 2:
+        if next(numbers) == 2:
             figures["first_step_ends"] = time.time() - psutil.Process().create_time()
             options.turn.wait()
             watching.enter_context(busy_share(figures))
-        share = False if step % 2 and step > 1 else None
-        for rank in run.sync.trainer.actors if options.alternate else ():
-            rank._ray.__ray_call__.remote(lambda own: setattr(own.trainer.recipe.train, "share_prefixes", share))
         return take_batch(run, rows)
 
     EnginePool.generate, RlRun.take_batch = limited, in_turn
@@ -72,8 +69,6 @@ def ours(options: argparse.Namespace, folder: Path, questions: list[str], length
     steps = RunFolder(Path(recipe.output)).metrics()[1:]
     names = [name for name in steps[0] if name.startswith("timing_s/") and "episode" not in name]
     names += ["rollout/logprob_diff_mean", "perf/prefix_saved"]
-    for step in steps if options.alternate else ():
-        print(json.dumps({name: round(step[name], 3) for name in names}))
     figures |= {name: fmean(step[name] for step in steps) for name in names}
     return figures | {"seconds": figures.pop("timing_s/step")}
 
@@ -152,7 +147,6 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=64)
     parser.add_argument("--median", type=int, default=256, help="of the responses' lengths")
     parser.add_argument("--joined", type=int, default=1, help="questions in each prompt, to make it long")
-    parser.add_argument("--alternate", action="store_true", help="share prefixes only in every other step")
     parser.add_argument("--longest", type=int, default=LONGEST, help="of the responses' lengths")
     parser.add_argument("--cache-gib", type=int, default=16, help="for vLLM's KV cache and states")
     options = parser.parse_args()

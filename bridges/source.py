@@ -101,7 +101,7 @@ class Source(ABC):
 
     @cached_property
     def checksum(self) -> str:
-        """A hash of all weights, the vision tower and the multi-token head included. It reads the whole model."""
+        """A hash of all weights, the vision tower and the MTP head included. It reads the whole model."""
         shapes = dict(self.naming.shapes)
         for part in filter(self.has, PARTS):
             shapes |= {name: shape for name, (_, shape) in self.tensors_of(part).items()}

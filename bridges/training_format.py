@@ -15,7 +15,7 @@ from mcore_rl.bridges.tensor_files import TensorReader, TensorWriter
 
 VERSION = 1
 EXTENDED = 2
-"""The version of a checkpoint that holds adapters, a trained multi-token head or a value head."""
+"""The version of a checkpoint that holds adapters, a trained MTP head or a value head."""
 State = Literal["master", "exp_avg", "exp_avg_sq"]
 STATES: tuple[State, ...] = ("master", "exp_avg", "exp_avg_sq")
 

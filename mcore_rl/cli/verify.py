@@ -24,7 +24,7 @@ def run(model: str, overrides: list[str], layers: int | None = None, shrink: boo
     if recipe.train.router_aux_loss:
         raise UserError("transformers defines the router's loss differently. Verify with train.router_aux_loss=0.")
     if recipe.lora.rank or recipe.lora.path or recipe.train.mtp_loss or recipe.has_critic:
-        raise UserError("transformers has no adapters, multi-token head or critic. Verify without their keys.")
+        raise UserError("transformers has no adapters, MTP head or critic. Verify without their keys.")
     config = read_json(config_folder(model) / "config.json")
     depth = len(read_architecture(config).mixers)
     layers = min(layers, depth) if layers else None

@@ -1,4 +1,4 @@
-"""What a recipe adds to the model, checked against it: adapters, and the use of its multi-token head."""
+"""What a recipe adds to the model, checked against it: adapters, and the use of its MTP head."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,8 +24,8 @@ def choose_lora(config: LoraConfig, rules: Sequence[Rule]) -> Lora | None:
 
 def require_mtp(source: Source, key: str) -> None:
     if not (source.has(MTP) and source.model.mtp_layers):
-        raise UserError(f"{key} is set, but the model in {source.folder} has no multi-token head. Set it to 0.")
+        raise UserError(f"{key} is set, but the model in {source.folder} has no MTP head. Set it to 0.")
     if source.model.mtp_layers > 1:
-        raise UserError(f"{key} needs a multi-token head of one layer, but this one has {source.model.mtp_layers}.")
+        raise UserError(f"{key} needs an MTP head of one layer, but this one has {source.model.mtp_layers}.")
     if missing := [name for name in mtp_tensors(source.model) if name not in source.tensors_of(MTP)]:
-        raise UserError(f"{key} is set, but the multi-token head in {source.folder} lacks {missing[0]}.")
+        raise UserError(f"{key} is set, but the MTP head in {source.folder} lacks {missing[0]}.")

@@ -40,7 +40,7 @@ class Planner:
         if recipe.model.fp8:
             check_fp8(recipe.parallel.tp, self.model)
         if (recipe.train.mtp_loss or rollout.draft_tokens) and not self.model.mtp_layers:
-            raise UserError("The model has no multi-token head. Set train.mtp_loss and rollout.draft_tokens to 0.")
+            raise UserError("The model has no MTP head. Set train.mtp_loss and rollout.draft_tokens to 0.")
         memory, problems = estimate(recipe, self.model, max(recipe.train.tokens_per_microbatch, self.longest)), []
         if self.rl:
             count_engines(rollout, devices or 1, on_gpu=True)

@@ -1,6 +1,6 @@
 """Images in a micro-batch: their positions, and their features in place of their tokens' embeddings."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -41,10 +41,6 @@ class VisionInputs:
             for name, weight in tower.named_parameters():
                 weight.data.copy_(self._source.rows(VISION + name, 0, len(weight)))
         return tower.requires_grad_(self.trained)
-
-    def frozen_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
-        for name, weight in self.tower.named_parameters() if not self.trained else ():
-            yield VISION + name, weight
 
     def embed(self, model: Any, tokens: torch.Tensor, images: Sequence[ImageSpan]) -> torch.Tensor | None:
         """The decoder's input, or None if it is the plain embedding. An image's start counts from the pack's."""

@@ -112,3 +112,9 @@ def in_trainer(rig, function):
     import ray
 
     return ray.get(rig.trainer.actors[0]._ray.__ray_call__.remote(function))
+
+
+def change_the_tower(rank):
+    """A frozen tower is pushed from a copy of its own."""
+    rank.trainer.vision.tower.merger.linear_fc2.weight.data *= -20
+    rank._tensors._untrained["model.visual.merger.linear_fc2.weight"] *= -20

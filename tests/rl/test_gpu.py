@@ -14,7 +14,7 @@ from mcore_rl.inference.engine import Sampling
 from mcore_rl.recipe.schema import AlgorithmConfig
 from mcore_rl.toy.model import write_toy
 from tests.rl import helpers
-from tests.rl.helpers import gpu_toy_config, in_trainer, running
+from tests.rl.helpers import change_the_tower, gpu_toy_config, in_trainer, running
 from tests.rl.test_images import EXAMPLES, gap
 
 pytestmark = pytest.mark.gpu
@@ -48,7 +48,7 @@ def test_a_frozen_tower_outlives_sleep_and_its_features_do_not(tmp_path):
         stale = play(rig)
         while_asleep(rig, lambda rank: None)
         assert gap(rig, play(rig)) < 0.05
-        while_asleep(rig, lambda rank: rank.trainer.vision.tower.merger.linear_fc2.weight.data.mul_(-20).shape)
+        while_asleep(rig, change_the_tower)
         assert gap(rig, play(rig)) < min(0.05, gap(rig, stale) / 3)
 
 

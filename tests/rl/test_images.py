@@ -11,7 +11,7 @@ import pytest
 from mcore_rl.inference.engine import Sampling
 from mcore_rl.toy.model import toy_config, write_toy
 from tests.helpers import stored_tensors
-from tests.rl.helpers import HERE, Command, in_trainer, lines, play, running
+from tests.rl.helpers import HERE, Command, change_the_tower, in_trainer, lines, play, running
 
 EXAMPLES = HERE.parents[1] / "examples"
 
@@ -62,12 +62,8 @@ def test_sampler_and_trainer_agree_across_turns_with_images(rig):
 
 @pytest.mark.full
 def test_an_images_features_do_not_outlive_an_update(rig):
-
-    def negate(rank):
-        rank.trainer.vision.tower.merger.linear_fc2.weight.data *= -20
-
     stale = [episode.samples[0] for episode in play(rig)]
-    in_trainer(rig, negate)
+    in_trainer(rig, change_the_tower)
     rig.sync.push(1)
     assert gap(rig, [episode.samples[0] for episode in play(rig)]) < min(0.05, gap(rig, stale) / 3)
 

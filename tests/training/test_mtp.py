@@ -1,4 +1,4 @@
-"""The multi-token head, against one put together from transformers' modules."""
+"""The MTP head, against one put together from transformers' modules."""
 
 import copy
 import shutil
@@ -149,7 +149,7 @@ def test_a_model_without_the_head_is_refused(toys, run, tmp_path, capsys):
     model = shutil.copytree(toys("short"), tmp_path / "model")
     save_file({n: t for n, t in stored_tensors(model).items() if not n.startswith("mtp.")}, model / "model.safetensors")
     assert run.train(f"model.path={model} train.mtp_loss=0.5") == 2
-    assert "has no multi-token head" in capsys.readouterr().err
+    assert "has no MTP head" in capsys.readouterr().err
 
 
 def test_qwen3_nexts_head_is_found_though_its_config_does_not_mention_it(run, tmp_path):

@@ -33,7 +33,7 @@ class Receiver(WeightTransferEngine):
 
     init_info_cls, update_info_cls = VllmOpening, Bucket
     mtp_head: Any = None
-    """The multi-token head, which vLLM keeps as a model of its own."""
+    """The MTP head, which vLLM keeps as a model of its own."""
 
     def init_transfer_engine(self, opening: VllmOpening) -> None:
         self._opening = opening
