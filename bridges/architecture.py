@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from mcore_rl.utils.renamed import Moved
+from mcore_rl.utils.renamed import moved
 
 Mixer = str
 """A key of the tables in `bridges.mixers` and `model.mixers`."""
@@ -82,7 +82,8 @@ class Architecture:
     mtp_layers: int = 0
     vision_blocks: int = 0
 
-    flops = Moved()
+    def flops(self, lengths: list[int]) -> int:
+        return moved("Architecture.flops")(self, lengths)
 
     @property
     def layers(self) -> list[Layer]:

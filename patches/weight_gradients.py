@@ -11,11 +11,12 @@ from typing import Any
 import torch
 
 
-def add_weight_gradient(inputs: torch.Tensor, grad_output: torch.Tensor, total: torch.Tensor) -> None:
+def add_weight_gradient(inputs: torch.Tensor, by_output: torch.Tensor, total: torch.Tensor) -> None:
+    """`by_output` is the gradient with respect to the layer's output."""
     if inputs.is_cuda and inputs.dtype != total.dtype:
-        torch.addmm(total, grad_output.T, inputs, out_dtype=total.dtype, out=total)
+        torch.addmm(total, by_output.T, inputs, out_dtype=total.dtype, out=total)
     else:
-        total.addmm_(grad_output.T.to(total.dtype), inputs.to(total.dtype))
+        total.addmm_(by_output.T.to(total.dtype), inputs.to(total.dtype))
 
 
 def already_added(weight: Any) -> torch.Tensor | None:
@@ -26,8 +27,8 @@ def already_added(weight: Any) -> torch.Tensor | None:
     return torch._efficientzerotensor(weight.shape, dtype=weight.dtype, device=weight.device)
 
 
-def add_embedding_gradient(tokens: torch.Tensor, grad_output: torch.Tensor, total: torch.Tensor) -> None:
-    total.index_add_(0, tokens.flatten(), grad_output.flatten(0, -2).to(total.dtype))
+def add_embedding_gradient(tokens: torch.Tensor, by_output: torch.Tensor, total: torch.Tensor) -> None:
+    total.index_add_(0, tokens.flatten(), by_output.flatten(0, -2).to(total.dtype))
 
 
 def apply(embedding: bool = True) -> None:

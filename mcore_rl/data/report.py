@@ -50,7 +50,7 @@ class Report:
     repeated_tokens: int = 0
     """What splitting adds: all tokens but those of each chat's last sample."""
     unread_columns: list[str] = field(default_factory=list)
-    unread_keys: list[str] = field(default_factory=list)
+    unread_keys: list[str] = field(default_factory=list, kw_only=True)
     """Of messages."""
     bad: dict[str, Tally] = field(default_factory=dict)
     notes: dict[str, Tally] = field(default_factory=dict)

@@ -1,15 +1,20 @@
 """Every recipe key, with its type, default, allowed values and meaning."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any
 
 
-def key(default: Any, help: str, **limits: Any) -> Any:
+def key(default: Any, help: str, kw_only: bool = False, **limits: Any) -> Any:
     """A recipe key. `limits` may hold `choices`, `min`, `above` and `max`, which checks.py enforces."""
     metadata = {"help": help, **limits}
     if isinstance(default, list | dict):
-        return field(default_factory=default.copy, metadata=metadata)
-    return field(default=default, metadata=metadata)
+        return field(default_factory=default.copy, metadata=metadata, kw_only=kw_only)
+    return field(default=default, metadata=metadata, kw_only=kw_only)
+
+
+later_key = functools.partial(key, kw_only=True)
+"""For keys added since release 0.1.0, whose sections keep their positional arguments."""
 
 
 @dataclass
@@ -91,7 +96,7 @@ class TrainConfig:
     )
     optimizer_on_host: bool = key(False, "Keep fp32 masters and Adam's moments in host memory: 12 bytes a weight.")
     save_every: int | None = key(None, "Steps between checkpoints. One is always written at the end.", min=1)
-    save_minutes: float = key(30.0, "Minutes between checkpoints, if `save_every` is not set.", above=0)
+    save_minutes: float = later_key(30.0, "Minutes between checkpoints, if `save_every` is not set.", above=0)
     keep_checkpoints: int = key(2, "How many of the newest checkpoints to keep.", min=1)
     export_every: int | None = key(None, "Steps between Hugging Face exports to `exports/step-N`.", min=1)
     val_every: int | None = key(None, "Steps between validations. One always runs at the end.", min=1)
@@ -106,17 +111,23 @@ class RolloutConfig:
     temperature: float = key(1.0, "Used by the sampler and the trainer alike.", min=0.01)
     max_turns: int = key(1, "The most assistant turns in an episode.", min=1)
     max_staleness: int = key(0, "Steps by which a sample may lag the trainer; above 0 the two run at once.", min=0)
-    partial: bool = key(False, "Start more groups than a step needs, take the first to finish, and let the rest go on.")
-    partial_extra: float = key(0.5, "With `partial`: the further groups, as a share of the batch.", above=0, max=1)
-    partial_max_age: int = key(3, "With `partial`: a step waits for a group that began so many steps ago.", min=1)
+    partial: bool = later_key(
+        False, "Start more groups than a step needs, take the first to finish, and let the rest go on."
+    )
+    partial_extra: float = later_key(
+        0.5, "With `partial`: the further groups, as a share of the batch.", above=0, max=1
+    )
+    partial_max_age: int = later_key(3, "With `partial`: a step waits for a group that began so many steps ago.", min=1)
     environment: str | None = key(None, "`path/to/file.py:Class`, an environment that answers the model's turns.")
     tools: str | None = key(None, "`path/to/file.py:NAME`, a list of typed functions; verl's tool YAML; `calculator`.")
     tool_timeout: float = key(30.0, "Seconds for one tool call.", above=0)
     tool_output_chars: int = key(4000, "A longer tool result is cut, with a note that says so.", min=1)
-    tool_parser: str | None = key(None, "As vLLM's `--tool-call-parser`. Default: chosen from the chat template.")
-    reasoning_parser: str | None = key(None, "As vLLM's `--reasoning-parser`. Default: `qwen3`.")
-    episode_timeout: float | None = key(None, "Seconds for a whole episode, its wait for the engine included.", above=0)
-    on_error: str = key(
+    tool_parser: str | None = later_key(None, "As vLLM's `--tool-call-parser`. Default: chosen from the chat template.")
+    reasoning_parser: str | None = later_key(None, "As vLLM's `--reasoning-parser`. Default: `qwen3`.")
+    episode_timeout: float | None = later_key(
+        None, "Seconds for a whole episode, its wait for the engine included.", above=0
+    )
+    on_error: str = later_key(
         "error",
         "After an environment's exception or `episode_timeout`: stop, or `drop` the episode and count it.",
         choices=("error", "drop"),
@@ -130,7 +141,7 @@ class RolloutConfig:
     offload: bool | None = key(None, "Keep optimizer state on the host while engines are awake. Default: if needed.")
     max_sequences: int = key(512, "The most responses that an engine generates at once.", min=1)
     cuda_graphs: bool = key(True, "Decode with CUDA graphs: faster, after a slower start.")
-    decode_steps: int = key(
+    decode_steps: int = later_key(
         32, "Decode steps for each turn of vLLM's scheduler. 1: vLLM's own decoding.", min=1, max=256
     )
     prefix_cache: bool = key(True, "Let an engine reuse the prompt's cache within a group and between turns.")

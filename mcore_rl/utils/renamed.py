@@ -16,24 +16,26 @@ MOVED = {
 }
 
 
+def moved(name: str) -> Any:
+    return resolve_name(MOVED[name])
+
+
 def moved_from(module: str) -> Callable[[str], Any]:
     """Returns the `__getattr__` of a module that has lost names."""
 
     def look_up(name: str) -> Any:
         if f"{module}:{name}" not in MOVED:
             raise AttributeError(f"module {module!r} has no attribute {name!r}")
-        return resolve_name(MOVED[f"{module}:{name}"])
+        return moved(f"{module}:{name}")
 
     return look_up
 
 
 class Moved:
-    """In a class, stands for an attribute that has a new name, or a method that has become a function."""
+    """In a class, stands for an attribute that has a new name."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._target = MOVED[f"{owner.__name__}.{name}"]
 
     def __get__(self, instance: Any, owner: type) -> Any:
-        if ":" in self._target:
-            return resolve_name(self._target).__get__(instance, owner)
         return self if instance is None else getattr(instance, self._target)
