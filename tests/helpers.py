@@ -1,7 +1,9 @@
 """Toy models, recipes for a layout, and comparisons. A Trainer is only ever built inside `on_ranks`."""
 
+import io
 import json
 import re
+from contextlib import chdir, redirect_stderr
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,7 @@ from safetensors.torch import load_file
 
 from mcore_rl.bridges.families import read_architecture
 from mcore_rl.bridges.locate import config_folder
+from mcore_rl.cli import main
 from mcore_rl.distributed.launch import run_ranks
 from mcore_rl.recipe import ParallelConfig, load_recipe
 from mcore_rl.recipe.layout import resolve_layout, world_size
@@ -98,3 +101,15 @@ def contents(folder):
     """Every file below `folder`, but for a lock."""
     files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def said_on_a_rank(arguments, folder="."):
+    """Runs a command that has to succeed in a process of its own, and returns its messages."""
+    status, said = run_ranks(1, _main_with_messages, arguments, folder)
+    assert status == 0, said
+    return said
+
+
+def _main_with_messages(arguments, folder):
+    with chdir(folder), redirect_stderr(io.StringIO()) as said:
+        return main(arguments), said.getvalue()

@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import multiprocessing
 import os
 import pickle
 import signal
@@ -11,6 +10,7 @@ import tempfile
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
+from multiprocessing import forkserver, resource_tracker
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from mcore_rl.errors import EXPECTED, RunError, Stopped
 from mcore_rl.recipe import ParallelConfig
 from mcore_rl.recipe.layout import world_size
 from mcore_rl.utils.logs import start_logging
-from mcore_rl.utils.processes import STOP_SIGNALS, exit_with
+from mcore_rl.utils.processes import STOP_SIGNALS, deaf_children, exit_with
 
 PRELOAD = ["mcore_rl.trainer.trainer", "megatron.core.models.hybrid.hybrid_layer_specs"]
 
@@ -44,8 +44,7 @@ def run_ranks[T](ranks: int, function: Callable[..., T], *args: Any) -> T:
     """
     logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)
     # A process that has touched CUDA cannot fork, but on a CPU one import of Megatron serves all ranks.
-    method = "spawn" if gpu_count() else "forkserver"
-    multiprocessing.set_forkserver_preload(PRELOAD)
+    method = "spawn" if gpu_count() else _start_fork_server()
     received: list[int] = []
     with tempfile.TemporaryDirectory(prefix="mcore-rl-") as meeting, ExitStack() as stack:
         arguments = (ranks, Path(meeting), os.getpid(), dict(os.environ), function, args)
@@ -73,6 +72,15 @@ def run_ranks[T](ranks: int, function: Callable[..., T], *args: Any) -> T:
         return pickle.loads((Path(meeting) / "result").read_bytes())
 
 
+def _start_fork_server() -> str:
+    """It has to outlast a SIGTERM to the whole job: its death would read as that of every rank."""
+    forkserver.set_forkserver_preload(PRELOAD)
+    resource_tracker.ensure_running()  # starting it later would unblock the signals
+    with deaf_children():
+        forkserver.ensure_running()
+    return "forkserver"
+
+
 def _cause(meeting: Path, death: Any, signalled: bool) -> Exception:
     """A rank's death makes its peers' collectives fail too, so an error that we foresaw goes before the others."""
     errors = [pickle.loads(path.read_bytes()) for path in sorted(meeting.glob("error-*"))]
@@ -93,6 +101,7 @@ def _rank_main(
     gc.freeze()  # collecting would copy the pages shared with the other ranks
     exit_with(launcher)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     os.environ.update(environment)
     status = 0
     try:

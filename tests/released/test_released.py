@@ -7,8 +7,7 @@ import pytest
 
 from mcore_rl.bridges.formats import open_model
 from mcore_rl.cli import main
-from mcore_rl.distributed.launch import run_ranks
-from tests.helpers import assert_identical, contents, stored_tensors
+from tests.helpers import assert_identical, contents, said_on_a_rank, stored_tensors
 from tests.rl.helpers import Command, lines
 
 
@@ -21,23 +20,16 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-def in_folder(folder, *arguments):
-    import os
-
-    os.chdir(folder)
-    return main(arguments)
-
-
 def column(path, name):
     return [line[name] for line in lines(path)]
 
 
 @pytest.mark.parametrize(("name", "misread"), [("sft", True), ("lora", False)])
-def test_a_run_goes_on_as_it_would_have_under_that_release(folder, capfd, name, misread):
+def test_a_run_goes_on_as_it_would_have_under_that_release(folder, name, misread):
     earlier = (folder / name / "hf/model.safetensors").read_bytes()
     for steps in (3, 4):
-        assert run_ranks(1, in_folder, folder, "sft", f"{name}.yaml", f"train.steps={steps}") == 0
-        assert ("goes on with the same tokens" in capfd.readouterr().err) == misread
+        said = said_on_a_rank(["sft", f"{name}.yaml", f"train.steps={steps}"], folder)
+        assert ("goes on with the same tokens" in said) == misread
     for metric in ("train/tokens", "train/loss", "train/grad_norm"):
         expected = column(folder / f"{name}-resumed.jsonl", metric)
         assert column(folder / name / "metrics.jsonl", metric) == pytest.approx(expected, rel=1e-4)

@@ -46,7 +46,7 @@ def test_vllm_is_kept_from_the_fusion_that_needs_a_system_nvcc(toys, tmp_path, o
 
     config = EngineArgs(**gpu_arguments(toys("short"), tmp_path, "rollout.tp=2", *own)).compilation_config
     assert config.pass_config.fuse_allreduce_rms is False  # vLLM's defaults fill only what is None
-    assert (config.cudagraph_mode is not None) == bool(own)
+    assert config.cudagraph_mode.name == "FULL_DECODE_ONLY" and (config.mode is None) == bool(own)
 
 
 @pytest.mark.parametrize("command", ["sft", "rl", "doctor"])

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from mcore_rl.run.folder import RunFolder
 from mcore_rl.utils.hugging_face import model_class
-from tests.helpers import CONFIGS, contents
+from tests.helpers import CONFIGS, contents, said_on_a_rank
 from tests.training.runs import assert_same_run, stopped_after
 
 
@@ -38,14 +38,14 @@ def test_a_finished_run_is_left_as_it_is(finished, capsys):
     assert contents(finished.output) == before
 
 
-def test_a_longer_run_names_the_changes_and_keeps_the_earlier_recipe_and_the_users_files(finished, capfd):
+def test_a_longer_run_names_the_changes_and_keeps_the_earlier_recipe_and_the_users_files(finished):
     out, earlier = finished.output, (finished.output / "recipe.yaml").read_text()
     mine = [out / "hf/README.md", out / "hf/results.json", out / "checkpoints/step-1/notes.txt"]
     for path in mine:
         path.write_text("mine")
     weights = (out / "hf/model.safetensors").read_bytes()
-    assert finished.train_alone("train.steps=6 train.lr=0.002") == 0
-    assert "train.steps from 5 to 6, train.lr from 0.001 to 0.002" in capfd.readouterr().err
+    said = said_on_a_rank(finished.arguments("train.steps=6 train.lr=0.002"))
+    assert "train.steps from 5 to 6, train.lr from 0.001 to 0.002" in said
     assert (out / "recipes/until-step-5.yaml").read_text() == earlier
     assert yaml.safe_load((out / "recipe.yaml").read_text())["train"]["lr"] == 0.002
     assert {path.read_text() for path in mine} == {"mine"}
@@ -93,11 +93,10 @@ def test_a_run_without_save_every_saves_by_the_clock(run):
     assert run.checkpoints() == ["step-1", "step-2", "step-3"]
 
 
-def test_a_tensorboard_file_that_cannot_be_written_costs_one_line(run, capfd):
+def test_a_tensorboard_file_that_cannot_be_written_costs_one_line(run):
     run.output.mkdir()
     (run.output / "tensorboard").symlink_to("/dev/full")
-    assert run.train_alone("logging.tensorboard=true train.steps=2") == 0
-    said = capfd.readouterr().err
+    said = said_on_a_rank(run.arguments("logging.tensorboard=true train.steps=2"))
     assert said.count("goes on without TensorBoard") == 1 and "Traceback" not in said
 
 

@@ -47,10 +47,10 @@ def convolution_across_samples():
 
 def fused_tensors_split_as_one_block():
     """Import and export agree with each other, so a round trip would pass."""
-    from mcore_rl.bridges.families import blocks
+    from mcore_rl.bridges.mixers import gdn
 
-    right = blocks.gdn
-    blocks.gdn = lambda *args: [
+    right = gdn.rules
+    gdn.rules = lambda *args: [
         replace(rule, sections=[[rows for section in rule.sections for rows in section]]) for rule in right(*args)
     ]
 
