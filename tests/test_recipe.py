@@ -124,7 +124,7 @@ def test_references_that_multiply_are_refused(load, reference):
 
 @pytest.mark.parametrize(
     ("saved", "message"),
-    [("# x\n" * 2**19, "limit for a recipe"), ("output: " + "${" * 30000 + "a" + "}" * 30000, "nests too")],
+    [("# x\n" * 2**19, "limit for a recipe"), ("output: " + "${" * 30000 + "a" + "}" * 30000, "limit of 1,000 uses")],
     ids=["large", "deep"],
 )
 def test_a_recipe_past_a_limit_is_refused(load, saved, message):

@@ -1,5 +1,6 @@
 """YAML files and `key=value` overrides to a checked Recipe, and back."""
 
+import io
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, fields, is_dataclass
@@ -74,6 +75,12 @@ def _bounded_interpolation() -> Iterator[None]:
         yield
 
 
+def _count_references(count: int, origin: str) -> None:
+    """Before they are parsed, which takes minutes for thousands that are nested."""
+    if count > MAX_INTERPOLATIONS:
+        raise UserError(f"{origin} has {count:,} ${{...}} references, past the limit of {MAX_INTERPOLATIONS:,} uses.")
+
+
 def dump_recipe(recipe: Recipe) -> str:
     return yaml.safe_dump(asdict(recipe), sort_keys=False, allow_unicode=True)
 
@@ -83,7 +90,9 @@ def _read_file(path: Path) -> dict[Any, Any]:
         with path.open("rb") as stream:  # given bytes, the YAML reader honours a BOM and UTF-16
             if path.stat().st_size > MAX_BYTES:
                 raise UserError(f"{path} has more than {MAX_BYTES:,} bytes, the limit for a recipe. Is it the data?")
-            values = OmegaConf.load(stream)
+            saved = stream.read()
+            _count_references(saved.replace(b"\0", b"").count(b"${"), str(path))  # UTF-16 has zeros between
+            values = OmegaConf.load(io.BytesIO(saved))
     except OSError as error:
         raise UserError(f"Cannot read the recipe {path}: {error.strerror or 'it is not a mapping of keys'}.") from None
     except (yaml.YAMLError, OmegaConfBaseException) as error:
@@ -98,6 +107,7 @@ def _read_file(path: Path) -> dict[Any, Any]:
 
 def _read_override(override: str) -> dict[Any, Any]:
     name, equals, text = override.partition("=")
+    _count_references(text.count("${"), f"The override of {name}")
     if not equals or not name:
         raise UserError(f"{override!r} is not an override. Write key=value, as in train.lr=1e-5.")
     if text != "null" and any(known == name and spec.type in (str, str | None) for known, spec, _ in walk(Recipe())):

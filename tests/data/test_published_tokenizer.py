@@ -10,6 +10,7 @@ from benchmarks.published_tokenizer import write_qwen3_5_tokenizer
 from mcore_rl.bridges.export import write_hugging_face
 from mcore_rl.bridges.formats import open_model
 from mcore_rl.data.renderer import Renderer
+from mcore_rl.distributed.launch import run_ranks
 from mcore_rl.recipe import DataConfig, Recipe
 from mcore_rl.toy.model import toy_config, write_random_model
 from mcore_rl.trainer.provenance import describe_training
@@ -42,12 +43,19 @@ def test_without_a_tokenizer_json_the_settings_give_the_rule(folder, tmp_path):
     assert Renderer.load(tmp_path, DataConfig()).encode(TEXTS[0]).ids == published(folder)[0]
 
 
-def test_transformers_and_vllm_split_text_for_the_export_as_training_did(folder, tmp_path):
+def as_vllm_serves(folder):
+    """For a process of its own: vLLM puts its config classes in the place of transformers'."""
     from vllm.tokenizers import get_tokenizer
 
+    served = get_tokenizer(folder)
+    return [served.encode(text) for text in TEXTS], served.eos_token
+
+
+def test_transformers_and_vllm_split_text_for_the_export_as_training_did(folder, tmp_path):
     describe_training(source := open_model(folder), Recipe())
     write_hugging_face(source, tmp_path / "hf")
     assert (tmp_path / "hf/tokenizer.json").read_bytes() == (folder / "tokenizer.json").read_bytes()
-    for served in (quiet_transformers().AutoTokenizer.from_pretrained(tmp_path / "hf"), get_tokenizer(tmp_path / "hf")):
-        assert [served.encode(text) for text in TEXTS] == published(folder)
-        assert served.eos_token == json.loads((folder / "tokenizer_config.json").read_text())["eos_token"]
+    served = quiet_transformers().AutoTokenizer.from_pretrained(tmp_path / "hf")
+    expected = published(folder), json.loads((folder / "tokenizer_config.json").read_text())["eos_token"]
+    assert ([served.encode(text) for text in TEXTS], served.eos_token) == expected
+    assert run_ranks(1, as_vllm_serves, tmp_path / "hf") == expected

@@ -38,6 +38,7 @@ def test_a_run_goes_on_as_it_would_have_under_that_release(folder, name, misread
     assert sorted(path.name for path in (folder / name / "checkpoints").iterdir()) == ["step-3", "step-4"]
 
 
+@pytest.mark.full
 def test_an_rl_run_goes_on_with_the_same_prompts(folder):
     assert "Resuming after step 2" in Command("rl", "rl.yaml", "train.steps=4").finish().output
     for metric in ("step", "prompt_length/mean"):

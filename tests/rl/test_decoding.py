@@ -60,24 +60,28 @@ def generate(sampler, prompts, lengths, **sampling):
 
 @pytest.fixture(scope="module")
 def plain(toy):
-    """Greedy responses from vLLM's own scheduler, runner and sampler, and what the log said."""
+    """Greedy responses from vLLM's own scheduler, runner and sampler, and what the log said.
+
+    A process has one sampler at a time, so the tests that use this come first, and name it first.
+    """
     own = "rollout.engine_args.scheduler_cls=vllm.v1.core.sched.scheduler.Scheduler"
     with patch.object(log, "warning") as warning, start(toy, own, "rollout.cuda_graphs=false") as sampler:
         return generate(sampler, PROMPTS, LENGTHS, temperature=0), [call.args[0] for call in warning.call_args_list]
 
 
 @pytest.fixture(scope="module")
-def sampler(toy, plain):
-    """After `plain`, as a process has one at a time."""
+def sampler(toy):
     with patch.object(log, "warning", side_effect=AssertionError), start(toy) as sampler:
         yield sampler
 
 
+@pytest.mark.full
 def test_a_setting_that_it_cannot_serve_is_named_once(plain):
     (said,) = plain[1]
     assert "rollout.engine_args.scheduler_cls" in said
 
 
+@pytest.mark.full
 def test_greedy_output_equals_plain_vllms_up_to_ties(toy, plain, sampler):
     compared = 0
     responses = generate(sampler, PROMPTS, LENGTHS, temperature=0)

@@ -195,6 +195,7 @@ def test_flat_groups_are_replaced_by_the_next_prompts(rig, refills):
     )
 
 
+@pytest.mark.full
 def test_a_dead_engine_is_replaced_and_its_request_redone(rig):
     import ray
 

@@ -17,6 +17,7 @@ from tests.rl.helpers import HERE, Command, lines
 REWARD = "val-core/default/reward/mean@1"
 
 
+@pytest.mark.full
 def test_eval_gives_a_checkpoint_the_score_that_its_run_logged(demo):
     run = demo[0] / "rl"
     before = contents(run)
@@ -40,6 +41,7 @@ def test_eval_merges_an_adapter_into_the_engines_weights(demo, tmp_path):
         assert json.loads((tmp_path / "eval.json").read_text())[REWARD] == pytest.approx(after[REWARD], abs=0.05)
 
 
+@pytest.mark.full
 def test_sampling_survives_a_kill_and_sft_trains_on_its_file(demo, tmp_path, capsys):
     arguments = ["sample", demo[0] / "rl.yaml", f"output={tmp_path}", "rollout.n=2", "rollout.max_sequences=16"]
     first, path = Command(*arguments), tmp_path / "samples.jsonl"
@@ -72,6 +74,7 @@ def test_a_file_of_the_users_is_not_replaced(demo, tmp_path, capsys, command, na
     assert "would overwrite" in capsys.readouterr().err
 
 
+@pytest.mark.full
 def test_the_manuals_grpo_loop_learns(demo, tmp_path):
     manual = (HERE.parents[1] / "docs/api.md").read_text()
     (tmp_path / "grpo.py").write_text(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)[1])

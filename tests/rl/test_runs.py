@@ -62,6 +62,7 @@ def test_tensorboard_has_the_same_figures(demo):
     assert logged == [line["reward/mean"] for line in lines(run / "metrics.jsonl")]
 
 
+@pytest.mark.full
 def test_transformers_and_vllm_load_the_trained_export(demo):
     source, export = demo[0] / "toy", demo[0] / "rl" / "hf"
     assert stored_tensors(export).keys() == stored_tensors(source).keys()

@@ -37,6 +37,7 @@ def ends(command, status):
     assert "Traceback" not in command.output and not command.survivors()
 
 
+@pytest.mark.full
 def test_sigterm_to_every_process_saves_the_last_finished_step_and_the_run_resumes(demo, tmp_path):
     command, run = hanging(demo, tmp_path), tmp_path / "run"
     ends(command.signal_all(), 143)

@@ -35,6 +35,7 @@ def listening(process):
     return addresses
 
 
+@pytest.mark.full
 def test_torchrun_resumes_a_run_and_listens_only_on_loopback(unbroken, run, tmp_path):
     stopped_after(2, unbroken, run)
     log, addresses = tmp_path / "log", set()
@@ -48,6 +49,7 @@ def test_torchrun_resumes_a_run_and_listens_only_on_loopback(unbroken, run, tmp_
 
 
 @pytest.mark.parametrize("layout", ["dp=2", pytest.param("dp=1", marks=pytest.mark.full)])
+@pytest.mark.full
 def test_sigterm_saves_and_exits(run, tmp_path, layout):
     log, metrics = tmp_path / "log", run.output / "metrics.jsonl"
     with started([sys.executable, "-m", "mcore_rl", *run.arguments(f"{layout} train.steps=9999")], log) as process:

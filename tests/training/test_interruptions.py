@@ -116,7 +116,7 @@ def test_a_validation_that_sigterm_cut_short_is_made_up_for(unbroken, run, monke
     assert run.metric("val/loss")[-1] == pytest.approx(unbroken.metric("val/loss")[-1], rel=1e-4)
 
 
-@pytest.mark.parametrize("layout", ["", "parallel.dp=2"])
+@pytest.mark.parametrize("layout", [pytest.param("", marks=pytest.mark.full), "parallel.dp=2"])
 def test_sigterm_to_every_process_of_a_run_saves_it(run, layout):
     command = Command(*run.arguments(f"train.steps=100000 {layout}"))
     command.until(lambda: len(lines(run.output / "metrics.jsonl")) > 1)
