@@ -51,7 +51,8 @@ class TurnParser:
         self._request = ChatCompletionRequest(messages=[], **({"tools": list(tools)} if tools else {}))
         self._reasoning = reasoning_parser(tokenizer, chat_template_kwargs={"enable_thinking": True})
         self._tools = tool_parser(tokenizer, self._request.tools)
-        whole_turn_parsing.apply(self._tools)
+        for parser in (self._reasoning, self._tools):
+            whole_turn_parsing.apply(parser)
 
     def split(self, text: str, thinking: bool) -> tuple[str, str]:
         """Returns the reasoning, and what follows it with the calls. `thinking` says that the prompt opened it."""

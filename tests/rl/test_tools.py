@@ -146,6 +146,16 @@ def test_a_flood_of_tags_does_not_stall_the_run(tag):
     assert asyncio.run(answer([calculator], text))[1]["tool_calls"] == 1
 
 
+@pytest.mark.parametrize("shift", range(0, 40, 3))
+def test_a_long_call_is_read_whole_wherever_its_tags_fall(shift):
+    def echo(first: str, second: str) -> str:
+        """Says what arrived."""
+        return f"{first == padding} {second}"
+
+    padding = "a < b \n" * 576 + "c" * shift + "d"
+    assert asyncio.run(answer([echo], xml("echo", first=padding, second="<b>")))[0] == ["True <b>"]
+
+
 def test_a_call_that_was_cut_short_is_not_run():
     box = Toolbox([FunctionTool(calculator)], RolloutConfig(), parser_for())
     assert asyncio.run(box.step(xml("calculator", expression="6*7"), truncated=True)).messages == []
