@@ -71,17 +71,15 @@ def _fast(
     inputs = [segments.batched(tensor.contiguous()) for tensor in inputs]
     bounds = None if segments.padded else segments.bounds
     if flash_qla_applies(inputs[1].shape[-1], inputs[2].shape[-1]):
-        from mcore_rl.kernels.flash_qla import DeltaRule, compile_all
+        from mcore_rl.kernels.flash_qla import DeltaRule, compile_all, compile_all_widths
 
         if bounds is not None:
             flash_qla_lengths.apply(bounds, segments.host_bounds)
             shape = inputs[1].shape[2], inputs[2].shape[2]
-            futures = compile_all(*shape, False) + (compile_all(*shape, True) if _awaited or states is not None else [])
             if _awaited:
-                _awaited[-1] += futures
+                _awaited[-1] += compile_all(*shape, False) + compile_all(*shape, True)
                 return _chunked([tensor[0] for tensor in inputs], segments, states)
-            for future in futures:
-                future.result()
+            compile_all_widths(*shape, states is not None)
         output, last = DeltaRule.apply(bounds, states, *inputs)
     else:
         from fla.ops.gated_delta_rule import chunk_gated_delta_rule

@@ -50,6 +50,13 @@ class DeltaRule(torch.autograd.Function):
 
 
 @cache
+def compile_all_widths(key_heads: int, heads: int, continued: bool) -> None:
+    """Returns when the kernels of a head shape are compiled, and if `continued` also those that take first states."""
+    for future in compile_all(key_heads, heads, False) + (compile_all(key_heads, heads, True) if continued else []):
+        future.result()
+
+
+@cache
 def compile_all(key_heads: int, heads: int, continued: bool) -> list[Future[object]]:
     """Begins to compile every kernel of a head shape, each in a thread: most of the time goes to C++ and nvcc.
 
