@@ -75,7 +75,7 @@ class Planner:
         if not rollout.colocate:
             return problems
         memory.gpu["weight buckets"] = rollout.bucket_mib * 2**20
-        if rollout.off_policy or not rollout.sleep:
+        if not rollout.sleeps:
             memory.gpu["vLLM"] = share
             return problems
         memory.gpu["vLLM, asleep"] = RESERVE

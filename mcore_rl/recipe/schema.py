@@ -100,6 +100,10 @@ class TrainConfig:
     keep_checkpoints: int = key(2, "How many of the newest checkpoints to keep.", min=1)
     export_every: int | None = key(None, "Steps between Hugging Face exports to `exports/step-N`.", min=1)
     val_every: int | None = key(None, "Steps between validations. One always runs at the end.", min=1)
+    max_minutes: float | None = later_key(
+        None, "Save and exit with status 0 before so much wall time has passed.", above=0
+    )
+    hang_minutes: float = later_key(10.0, "End the job when ranks have waited so long for one that hangs.", above=0)
     max_skipped_steps: int = key(3, "Stop after this many non-finite gradients in a row.", min=1)
     seed: int = key(0, "Seeds the data order and the sampler.", min=0, max=2**31 - 1)
 
@@ -134,8 +138,11 @@ class RolloutConfig:
     )
     images: bool = key(False, "Serve the vision tower though no prompt has an image, for those that replies bring.")
     colocate: bool = key(True, "Engines share the trainer's GPUs. If false, they have their own.")
-    engines: int | None = key(None, "Default: one on every `tp` GPUs if colocated; otherwise, and on CPU, 1.", min=1)
+    workers: int | None = later_key(None, "Processes that run episodes, tools and rewards. Default: one a node.", min=1)
+    engines: int | None = key(None, "Default: as many as the GPUs hold if colocated; otherwise, and on CPU, 1.", min=1)
     tp: int = key(1, "Tensor-parallel ranks of an engine.", min=1)
+    pp: int = later_key(1, "Pipeline stages of an engine, each of `tp` ranks.", min=1)
+    expert_parallel: bool = later_key(False, "Give each of a stage's `tp` ranks whole experts, not a slice of each.")
     gpu_memory: float = key(0.5, "The share of a GPU that an engine holds while awake.", above=0, max=1)
     sleep: bool = key(True, "A colocated engine frees its memory during updates, unless generation goes on in them.")
     offload: bool | None = key(None, "Keep optimizer state on the host while engines are awake. Default: if needed.")
@@ -160,6 +167,16 @@ class RolloutConfig:
     def off_policy(self) -> bool:
         """Whether generation goes on across updates."""
         return self.max_staleness > 0 or self.partial
+
+    @property
+    def sleeps(self) -> bool:
+        """Whether the engines give up their memory during updates."""
+        return self.colocate and self.sleep and not self.off_policy
+
+    @property
+    def ranks(self) -> int:
+        """The GPUs of one engine."""
+        return self.tp * self.pp
 
 
 @dataclass

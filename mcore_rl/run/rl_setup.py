@@ -31,7 +31,7 @@ from mcore_rl.utils.event_loop import EventLoop
 from mcore_rl.utils.logs import log
 from mcore_rl.utils.processes import reaping
 from mcore_rl.utils.stopwatch import Stopwatch
-from mcore_rl.weight_sync.sync import WeightSync, engines_sleep
+from mcore_rl.weight_sync.sync import WeightSync
 
 
 @dataclass
@@ -48,7 +48,7 @@ class RlRun:
     def training(self) -> Iterator[Steps]:
         run, recipe, trainer = self.run, self.run.inputs.recipe, self.sync.trainer
         rollout, ranks = recipe.rollout, len(trainer.slots)
-        devices = ranks + (0 if rollout.colocate else len(self.sync.pool.actors) * rollout.tp)
+        devices = ranks + (0 if rollout.colocate else len(self.sync.pool.actors) * rollout.ranks)
         with ExitStack() as stack:
             steps = self._steps = stack.enter_context(
                 run.training(trainer, self.stop, self._validate, "reward/mean", can_save=lambda: trainer.in_step)
@@ -110,7 +110,7 @@ def _checked(recipe: Recipe, stack: ExitStack) -> tuple[Inputs[PromptDataset], T
     task = Task(rollout, recipe.reward)
     inputs = inputs_of(recipe, task.load_prompts, trainer_gpus(rollout, gpus))
     recipe, context = inputs.recipe, task.prepare(inputs.datasets, inputs.renderer, inputs.source)
-    spec = EngineSpec.of(recipe, inputs.source, context, gpus > 0, inputs.has_images, engines_sleep(rollout))
+    spec = EngineSpec.of(recipe, inputs.source, context, gpus > 0, inputs.has_images, rollout.sleeps)
     count_engines(rollout, world_size(recipe.parallel), gpus > 0)
     if gpus:
         check_memory(inputs, gpus, rollout.max_new_tokens)

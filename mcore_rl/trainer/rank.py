@@ -71,8 +71,11 @@ class TrainerRank:
     def step(self, lr: float) -> float:
         return self.trainer.step(lr)
 
-    def save(self, folder: Path, progress: dict[str, Any]) -> None:
-        self.trainer.save(folder, progress)
+    def save(self, folder: Path, progress: dict[str, Any], wait: bool = True) -> None:
+        self.trainer.save(folder, progress, wait)
+
+    def finish_save(self, wait: bool = True) -> bool:
+        return self.trainer.finish_save(wait)
 
     def export(self, folder: Path) -> None:
         self.trainer.export(folder)

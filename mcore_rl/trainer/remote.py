@@ -19,6 +19,7 @@ class RemoteTrainer[R: TrainerRank](Ranks[R]):
     read_reference = on_ranks(TrainerRank.read_reference)
     step = on_ranks(TrainerRank.step)
     save = on_ranks(TrainerRank.save)
+    finish_save = on_ranks(TrainerRank.finish_save)
     export = on_ranks(TrainerRank.export)
     export_adapter = on_ranks(TrainerRank.export_adapter)
     offload = on_ranks(TrainerRank.offload)

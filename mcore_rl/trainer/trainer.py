@@ -1,7 +1,7 @@
 """One model in training, spread over all ranks."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -11,9 +11,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
-from megatron.core.pipeline_parallel import get_forward_backward_func
 
-from mcore_rl.algorithms.loss import CrossEntropy, FunctionLoss, Loss
+from mcore_rl.algorithms.loss import Loss
 from mcore_rl.bridges.families.blocks import DRAFTER, value_head
 from mcore_rl.bridges.formats import open_model
 from mcore_rl.bridges.rules import plain_shapes
@@ -21,7 +20,7 @@ from mcore_rl.bridges.source import Source
 from mcore_rl.data.sample import Sample
 from mcore_rl.distributed import world
 from mcore_rl.distributed.interrupt import Interrupt
-from mcore_rl.errors import Interrupted, UserError
+from mcore_rl.errors import UserError
 from mcore_rl.kernels.choice import describe_kernels
 from mcore_rl.model.additions import choose_lora
 from mcore_rl.model.build import build_chunks, megatron_config
@@ -32,13 +31,12 @@ from mcore_rl.recipe import Recipe
 from mcore_rl.recipe.layout import check_fp8
 from mcore_rl.trainer.checkpoint import fill, load_checkpoint, load_weights, save_checkpoint
 from mcore_rl.trainer.export import export_adapter, export_model
-from mcore_rl.trainer.flops import flops_done, peak_flops
-from mcore_rl.trainer.heads import Heads, add_heads
-from mcore_rl.trainer.memory import Offloader, Reference, explaining_memory, inputs_on_host
-from mcore_rl.trainer.microbatch import Batcher, MicroBatch
-from mcore_rl.trainer.objective import Objective
+from mcore_rl.trainer.flops import peak_flops
+from mcore_rl.trainer.heads import add_heads
+from mcore_rl.trainer.memory import Offloader, Reference, explaining_memory
 from mcore_rl.trainer.optimizer import Held, Optimizer
 from mcore_rl.trainer.outcome import Outcome
+from mcore_rl.trainer.passes import Passes
 from mcore_rl.trainer.provenance import describe_training
 from mcore_rl.trainer.vision import VisionInputs
 from mcore_rl.trainer.weights import NamedTensors, Weights
@@ -77,8 +75,6 @@ class Trainer:
             raise UserError("model.backend=te needs a GPU. Use native: checkpoints are the same.")
         layout = packed_batches.apply(recipe.data.layout, self.device)
         self.kernels = describe_kernels(self.model, self.device, self.dtype, layout)
-        sizes = recipe.train.tokens_per_microbatch, layout == "padded", self.device, 16 if recipe.model.fp8 else 1
-        self._batcher = Batcher(self.model, self.parallel, *sizes, recipe.train)
 
         config = megatron_config(self.model, self.parallel, self.dtype, recipe.train.recompute, recipe.model.fp8)
         chunks = build_chunks(self.model, self.parallel, config, recipe.model.backend)
@@ -94,7 +90,7 @@ class Trainer:
         self._overlap = trainable and self.parallel.overlap and (self.parallel.dp or 1) * self.parallel.cp > 1
         self._chunks = self._distribute(chunks, config) if trainable else chunks
         self._optimizer = Optimizer(self._chunks, recipe.train, self.dtype, self._overlap) if trainable else None
-        self._micro_batches = 0
+        self.passes = Passes(self, self._chunks, padded=layout == "padded")
         load_weights(self.source, self.weights, self._optimizer, frozen_only=checkpoint is not None)
         if checkpoint is None:
             new = [shard for shard in self.weights.shards if shard.rule.parameter in self.weights.added]
@@ -124,16 +120,11 @@ class Trainer:
 
         The loss is the sum over targets, each times its sample's weight. Without `weights` it is their mean.
         """
-        self.optimizer.zero_gradients()
-        balance = self.recipe.train.router_aux_loss if self.model.moe else 0.0
-        checked = loss or CrossEntropy()
-        checked = checked if isinstance(checked, CrossEntropy) else FunctionLoss(checked)
-        return self._run(samples, Objective(samples, temperature, checked, weights), balance)
+        return self.passes.forward_backward(samples, loss, weights, temperature)
 
-    @torch.no_grad()
     def score(self, samples: Sequence[Sample], temperature: float = 1.0) -> Outcome:
         """The log-probabilities, entropies and values, without a gradient."""
-        return self._run(samples, Objective(samples, temperature, None, None))
+        return self.passes.score(samples, temperature)
 
     def logprobs(self, samples: Sequence[Sample], temperature: float = 1.0) -> list[np.ndarray]:
         """For each sample, the log-probability of each target."""
@@ -147,11 +138,17 @@ class Trainer:
 
     def reference_logprobs(self, samples: Sequence[Sample], temperature: float = 1.0) -> list[np.ndarray]:
         """With LoRA the adapters are off, so that the base model needs no `set_reference`."""
+        with self.as_reference():
+            return self.logprobs([replace(sample, routes=None) for sample in samples], temperature)
+
+    @contextmanager
+    def as_reference(self) -> Iterator[None]:
+        """Passes inside the block run the reference."""
         if not (self._reference or self.lora):
             raise ValueError("There is no reference. Call set_reference first.")
         self._await_weights(start=True)
         with self._reference.swapped_in() if self._reference else nullcontext(), switched_off(self._adapters):
-            return self.logprobs([replace(sample, routes=None) for sample in samples], temperature)
+            yield
 
     @explaining_memory()
     def step(self, lr: float | None = None) -> float:
@@ -188,11 +185,15 @@ class Trainer:
             raise ValueError("There are no adapters. Set lora.rank.")
         export_adapter(Path(folder), self.export_weights("master"), self.source, self.recipe.model.path, self.lora)
 
-    def save(self, folder: str | Path, progress: dict[str, Any] | None = None) -> None:
+    def save(self, folder: str | Path, progress: dict[str, Any] | None = None, wait: bool = True) -> None:
         """Write a training checkpoint. `progress` is any JSON that `load` should return."""
         self._await_weights()
         self._describe()
         save_checkpoint(Path(folder), self.weights, self.optimizer, self.source, self.dtype, progress or {}, self.lora)
+
+    def finish_save(self, wait: bool = True) -> bool:
+        """Returns whether the last checkpoint is whole and in its place."""
+        return True
 
     def load(self, folder: str | Path) -> dict[str, Any]:
         """Take weights and optimizer state from a training checkpoint of any layout."""
@@ -255,46 +256,3 @@ class Trainer:
             for group in chunk.bucket_groups + chunk.expert_parallel_bucket_groups:
                 if start or group.param_gather_handle is not None:
                     group.finish_param_sync(skip_next_bucket_dispatch=True)
-
-    @explaining_memory()
-    def _run(self, samples: Sequence[Sample], objective: Objective, balance_weight: float = 0.0) -> Outcome:
-        for sample in samples:
-            if sample.tokens.min() < 0 or sample.tokens.max() >= self.model.vocab_size:
-                raise ValueError(f"A sample has token ids outside the model's 0 to {self.model.vocab_size - 1}.")
-        whole_episodes = objective.loss is not None and not objective.loss.token_wise
-        batches = self._batcher(samples, balance_weight, whole_episodes)
-        mtp_weight = self.recipe.train.mtp_loss if objective.loss else 0.0
-        drafts = Objective.of_mtp(samples, mtp_weight) if mtp_weight else None
-        get_forward_backward_func()(
-            forward_step_func=partial(self._forward, Heads(self.recipe, objective, drafts)),
-            data_iterator=[self._unless_interrupted(batches) for _ in self._chunks],
-            model=self._chunks,
-            num_microbatches=len(batches),
-            seq_length=self.parallel.tp * self.parallel.cp,  # unused: the stages tell each other the shapes
-            micro_batch_size=1,
-            forward_only=objective.loss is None,
-        )
-        self._micro_batches += len(batches)
-        if self.interrupt and not self.interrupt.allows(self._micro_batches):
-            raise Interrupted
-        outcome = objective.outcome([batch() for batch in batches])
-        flops = flops_done(self.model, list(map(len, samples)), outcome.prefix_saved, bool(self.lora))
-        return replace(outcome, mtp_loss=drafts.outcome([]).loss if drafts else 0.0, flops=flops)
-
-    def _unless_interrupted(self, batches: Sequence[Callable[[], MicroBatch]]) -> Iterator[MicroBatch]:
-        for number, build in enumerate(batches, self._micro_batches + 1):
-            if not self.interrupt or self.interrupt.allows(number):
-                yield build()
-            elif self.parallel.pp > 1:  # the other stages are at other micro-batches, and the schedule has to end
-                yield self._batcher.empty()
-            else:
-                raise Interrupted
-
-    def _forward(self, heads: Heads, batches: Iterator[MicroBatch], chunk: Any) -> tuple[torch.Tensor, Any]:
-        batch = next(batches)
-        model = chunk.module if self._optimizer else chunk  # DDP wraps it
-        head = partial(heads, model, batch)
-        embedded = self.vision.embed(model, batch.tokens, batch.images)
-        with inputs_on_host(self.model.hidden_size) if self.recipe.train.recompute == "offload" else nullcontext():
-            output = chunk(batch.tokens, None, None, embedded, packed_seq_params=batch.pack, output_processor=head)
-        return output, lambda carrier: (carrier.clone(), 0, {})

@@ -11,7 +11,7 @@ from mcore_rl.distributed.placement import place
 from mcore_rl.errors import Interrupted
 from mcore_rl.inference.engine import EngineSpec
 from mcore_rl.inference.pool import EnginePool
-from mcore_rl.recipe import Recipe, RolloutConfig
+from mcore_rl.recipe import Recipe
 from mcore_rl.recipe.layout import world_size
 from mcore_rl.trainer.remote import RemoteTrainer
 from mcore_rl.utils.event_loop import EventLoop
@@ -21,10 +21,6 @@ from mcore_rl.weight_sync.rank import SendingRank
 from mcore_rl.weight_sync.source import TrainerWeights
 
 SPARE_MEMORY = 0.05
-
-
-def engines_sleep(config: RolloutConfig) -> bool:
-    return config.colocate and config.sleep and not config.off_policy
 
 
 class WeightSync:
