@@ -10,7 +10,7 @@ import tempfile
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
-from multiprocessing import forkserver, resource_tracker
+from multiprocessing import forkserver
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from mcore_rl.errors import EXPECTED, RunError, Stopped
 from mcore_rl.recipe import ParallelConfig
 from mcore_rl.recipe.layout import world_size
 from mcore_rl.utils.logs import start_logging
-from mcore_rl.utils.processes import STOP_SIGNALS, deaf_children, exit_with
+from mcore_rl.utils.processes import STOP_SIGNALS, deaf_multiprocessing, exit_with
 
 PRELOAD = ["mcore_rl.trainer.trainer", "megatron.core.models.hybrid.hybrid_layer_specs"]
 
@@ -75,8 +75,7 @@ def run_ranks[T](ranks: int, function: Callable[..., T], *args: Any) -> T:
 def _start_fork_server() -> str:
     """It has to outlast a SIGTERM to the whole job: its death would read as that of every rank."""
     forkserver.set_forkserver_preload(PRELOAD)
-    resource_tracker.ensure_running()  # starting it later would unblock the signals
-    with deaf_children():
+    with deaf_multiprocessing():
         forkserver.ensure_running()
     return "forkserver"
 

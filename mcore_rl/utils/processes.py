@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from multiprocessing import resource_tracker
 from uuid import uuid4
 
 import psutil
@@ -50,6 +51,15 @@ def deaf_children() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+@contextmanager
+def deaf_multiprocessing() -> Iterator[None]:
+    """Is `deaf_children` for those that `multiprocessing` starts."""
+    with deaf_children():  # starting the tracker unblocks the signals, so that is done apart
+        resource_tracker.ensure_running()
+    with deaf_children():
+        yield
 
 
 @contextmanager
