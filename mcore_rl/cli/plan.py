@@ -8,7 +8,7 @@ from mcore_rl.planning.plan import Planner, overrides
 from mcore_rl.recipe import Recipe, require
 
 
-def run(recipe: Recipe, gpus: int, gpu_memory: float) -> int:
+def run(recipe: Recipe, gpus: int, gpu_memory: float, gpus_per_node: int = 8, host_memory: float | None = None) -> int:
     require(recipe, "model.path")
     model = read_architecture(read_json(config_folder(recipe.model.path) / "config.json"))
     if model.model_type == "qwen3_next":  # its config does not mention the head that it is published with
