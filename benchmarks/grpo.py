@@ -1,12 +1,15 @@
-"""A GRPO step beside TRL's, on one GPU: python -m benchmarks.grpo MODEL PROMPTS.jsonl [--only ours|trl]
+"""A GRPO step beside TRL's and verl's, on one GPU: python -m benchmarks.grpo MODEL PROMPTS.jsonl --verl FOLDER
 
-MODEL is a Qwen3.5 folder, and PROMPTS has GSM8K's `question`. Both sides get the same prompts and, since random
+MODEL is a Qwen3.5 folder, and PROMPTS has GSM8K's `question`. All sides get the same prompts and, since random
 weights never end a response, the same long-tailed lengths. The first step is left out as warm-up.
+They do not fit on one card together, so they run one after another.
 """
 
 import argparse
 import json
 import os
+import subprocess
+import sys
 import tempfile
 import time
 from contextlib import ExitStack
@@ -38,7 +41,7 @@ def ours(options: argparse.Namespace, folder: Path, questions: list[str], length
     from mcore_rl.utils.logs import start_logging
 
     generate, take_batch, limits, numbers = EnginePool.generate, RlRun.take_batch, cycle(lengths), count(1)
-    figures, watching = {}, ExitStack()
+    figures, watching, turn = {}, ExitStack(), Turn()
 
     def limited(pool: EnginePool, index: int, prompt: list[int], sampling: Sampling, *rest: Any) -> Any:
         length = sampling.max_tokens if sampling.max_tokens < options.longest else next(limits)  # a probe is shorter
@@ -47,7 +50,7 @@ def ours(options: argparse.Namespace, folder: Path, questions: list[str], length
     def in_turn(run: RlRun, rows: list[int]) -> Any:
         if next(numbers) == 2:
             figures["first_step_ends"] = time.time() - psutil.Process().create_time()
-            options.turn.wait()
+            turn.wait()
             watching.enter_context(busy_share(figures))
         return take_batch(run, rows)
 
@@ -68,7 +71,7 @@ def ours(options: argparse.Namespace, folder: Path, questions: list[str], length
     run_rl(recipe)
     steps = RunFolder(Path(recipe.output)).metrics()[1:]
     names = [name for name in steps[0] if name.startswith("timing_s/") and "episode" not in name]
-    names += ["rollout/logprob_diff_mean", "perf/prefix_saved"]
+    names += ["rollout/logprob_diff_mean", "perf/prefix_saved", "response_length/mean"]
     figures |= {name: fmean(step[name] for step in steps) for name in names}
     return figures | {"seconds": figures.pop("timing_s/step")}
 
@@ -77,6 +80,7 @@ def trl(options: argparse.Namespace, folder: Path, questions: list[str], lengths
     """With its faster choices: Liger's loss, no recomputation, no sleep, and no pass for old log-probabilities."""
     from mcore_rl.inference.vllm.environment import ENVIRONMENT
 
+    turn = Turn()
     os.environ |= ENVIRONMENT | {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     import vllm
     from datasets import Dataset
@@ -101,10 +105,10 @@ def trl(options: argparse.Namespace, folder: Path, questions: list[str], lengths
         return outputs
 
     class Clock(TrainerCallback):
+        def on_train_begin(self, *_: Any, **__: Any) -> None:
+            turn.wait()
+
         def on_step_end(self, *_: Any, **__: Any) -> None:
-            if not ends:
-                torch.cuda.empty_cache()
-                options.turn.wait()
             ends.append(time.perf_counter())
 
     vllm.LLM.__init__, vllm.LLM.generate = text_only, limited
@@ -137,12 +141,30 @@ def trl(options: argparse.Namespace, folder: Path, questions: list[str], lengths
     return {"seconds": float(np.diff(ends).mean()), "timing_s/gen": fmean(sampling[1:])}
 
 
+def verl(options: argparse.Namespace, folder: Path, questions: list[str], lengths: list[int]) -> dict[str, float]:
+    """Its servers listen on every interface, so it gets a network of its own."""
+    job = {"model": options.model, "questions": questions, "lengths": lengths, "n": N, "steps": options.steps}
+    job |= {"longest": options.longest, "cache_bytes": options.cache_gib * 2**30}
+    (folder / "job.json").write_text(json.dumps(job))
+    alone = ["unshare", "--net", *["--map-root-user"] * bool(os.geteuid())]
+    # verl imports a class from TRL, if that is installed, which TRL no longer has.
+    (folder / "sitecustomize.py").write_text("import sys; sys.modules['trl'] = None")
+    path = os.pathsep.join([str(folder), str(options.verl.absolute()), *sys.path])
+    command = [*alone, sys.executable, "-m", "benchmarks.grpo_verl", str(folder)]
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, check=True)
+    return json.loads((folder / "figures.json").read_text())
+
+
+CONTENDERS = {"ours": ours, "trl": trl, "verl": verl}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model")
     parser.add_argument("prompts", type=Path)
     parser.add_argument("overrides", nargs="*", metavar="key=value")
-    parser.add_argument("--only", choices=("ours", "trl"))
+    parser.add_argument("--only", choices=CONTENDERS)
+    parser.add_argument("--verl", type=Path, help="the folder with verl and its versions of packages")
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--batch", type=int, default=64)
     parser.add_argument("--median", type=int, default=256, help="of the responses' lengths")
@@ -150,15 +172,17 @@ def main() -> None:
     parser.add_argument("--longest", type=int, default=LONGEST, help="of the responses' lengths")
     parser.add_argument("--cache-gib", type=int, default=16, help="for vLLM's KV cache and states")
     options = parser.parse_args()
+    if options.only == "verl" and not options.verl:
+        parser.error("--only verl needs --verl")
     if not options.only:
-        run_all("benchmarks.grpo", ("ours", "trl"))
-    options.turn = Turn()
+        run_all("benchmarks.grpo", [name for name in CONTENDERS if name != "verl" or options.verl], together=False)
     lines = options.prompts.read_text().split("\n")[: options.batch * options.joined]
     questions = [" ".join(json.loads(line)["question"] for line in own) for own in batched(lines, options.joined)]
     lengths = response_lengths(N * options.batch, options.median, options.longest)
     with tempfile.TemporaryDirectory() as folder:
-        figures = (ours if options.only == "ours" else trl)(options, Path(folder), questions, lengths)
-    figures["response_tokens_per_s"] = sum(lengths) / figures["seconds"]
+        figures = CONTENDERS[options.only](options, Path(folder), questions, lengths)
+    tokens = figures.get("response_length/mean", fmean(lengths)) * len(lengths)
+    figures["response_tokens_per_s"] = tokens / figures["seconds"]
     print(options.only, json.dumps({name: round(value, 4) for name, value in figures.items()}))
 
 

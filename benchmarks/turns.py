@@ -25,10 +25,10 @@ class Turn:
         fcntl.flock(self._file, fcntl.LOCK_EX)
 
 
-def run_all(module: str, contenders: Iterable[str]) -> None:
+def run_all(module: str, contenders: Iterable[str], together: bool = True) -> None:
     command = [sys.executable, "-m", module, *sys.argv[1:], "--only"]
-    processes = [subprocess.Popen([*command, name]) for name in contenders]
-    sys.exit(max(abs(process.wait()) for process in processes))
+    processes = (subprocess.Popen([*command, name]) for name in contenders)
+    sys.exit(max(abs(process.wait()) for process in (list(processes) if together else processes)))
 
 
 @contextmanager

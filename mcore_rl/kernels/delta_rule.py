@@ -31,6 +31,15 @@ def compiling_in_background() -> Iterator[None]:
         future.result()
 
 
+def begin_compiling(key_heads: int, heads: int, key_dim: int, value_dim: int) -> None:
+    """Starts the compilations that a first packed pass in bf16 would, and returns."""
+    if flash_qla_applies(key_dim, value_dim):
+        from mcore_rl.kernels.flash_qla import compile_all
+
+        for continued in (False, True):
+            compile_all(key_heads, heads, continued)
+
+
 def delta_rule(
     query: torch.Tensor,
     key: torch.Tensor,
