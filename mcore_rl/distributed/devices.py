@@ -1,11 +1,22 @@
 """This machine's GPUs."""
 
+import os
 import warnings
 
 from mcore_rl.errors import UserError
+from mcore_rl.recipe import ParallelConfig
 
 DRIVERS = {"12": 525, "13": 580}
 """The oldest NVIDIA driver for each major release of CUDA."""
+
+
+def keep_launch_order(parallel: ParallelConfig) -> None:
+    """Has CUDA start kernels in the order of their launch, on which TP's overlap of collectives and products relies.
+
+    It acts on this process, if that has not started CUDA yet, and on its children. The user's own setting stays.
+    """
+    if parallel.tp > 1:
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
 
 
 def gpu_count() -> int:
