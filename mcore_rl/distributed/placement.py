@@ -2,15 +2,17 @@
 
 import os
 from collections import defaultdict
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from mcore_rl.distributed.cluster import is_loopback
 from mcore_rl.errors import UserError
-from mcore_rl.recipe.schema import RolloutConfig
+from mcore_rl.recipe.schema import ParallelConfig, RolloutConfig
 from mcore_rl.utils.processes import exit_with
 
-NODE = "MCORE_RL_NODE"
+NODE, HOST = "MCORE_RL_NODE", "MCORE_RL_HOST"
+"""Variables that tell an actor its node, and the address at which the others reach it."""
 RESERVATION_SECONDS = 300
 
 
@@ -23,6 +25,8 @@ class Slot:
     node: str
     host: str
     environment: dict[str, str]
+    followers: list["Slot"] = field(default_factory=list)
+    """Of an engine that spans nodes: a slot on each further node."""
 
     def start(self, actor: Any, *arguments: Any, **options: Any) -> Any:
         import ray
@@ -36,14 +40,27 @@ class Slot:
         return started
 
 
+class Gpu(NamedTuple):
+    node: int
+    number: int
+
+
+@dataclass
+class Arrangement:
+    trainer: list[Gpu]
+    """By rank."""
+    engines: list[list[list[Gpu]]]
+    """For each engine, its ranks on each of its nodes. vLLM needs equally many on each."""
+
+
 def trainer_gpus(config: RolloutConfig, gpus: int) -> int | None:
     """How many of all GPUs are the trainer's. None on CPU."""
     if not gpus or config.colocate:
         return gpus or None
-    if (taken := (config.engines or 1) * config.tp) >= gpus:
+    if (taken := (config.engines or 1) * config.ranks) >= gpus:
         raise UserError(
             f"With rollout.colocate=false the engines take {taken} of {gpus} GPUs, which leaves none to train on. "
-            "Lower rollout.engines or rollout.tp, or set rollout.colocate=true."
+            "Lower rollout.engines, rollout.tp or rollout.pp, or set rollout.colocate=true."
         )
     return gpus - taken
 
@@ -51,56 +68,114 @@ def trainer_gpus(config: RolloutConfig, gpus: int) -> int | None:
 def count_engines(config: RolloutConfig, ranks: int, on_gpu: bool) -> int:
     if not (on_gpu and config.colocate):
         return config.engines or 1
-    if (engines := config.engines or max(1, ranks // config.tp)) * config.tp > ranks:
-        raise UserError(f"{engines} engines of rollout.tp={config.tp} do not fit on the trainer's {ranks} GPUs.")
+    if (engines := config.engines or max(1, ranks // config.ranks)) * config.ranks > ranks:
+        raise UserError(f"{engines} engines of rollout.tp x pp = {config.ranks} do not fit the trainer's {ranks} GPUs.")
     return engines
 
 
 def without_trainer(config: RolloutConfig, gpus: int) -> RolloutConfig:
     """Returns the settings for engines that have all GPUs to themselves."""
-    engines = config.engines or max(1, gpus // config.tp)
-    if gpus and engines * config.tp > gpus:
-        raise UserError(f"{engines} engines of rollout.tp={config.tp} do not fit on {gpus} GPUs.")
+    engines = config.engines or max(1, gpus // config.ranks)
+    if gpus and engines * config.ranks > gpus:
+        raise UserError(f"{engines} engines of rollout.tp x pp = {config.ranks} do not fit on {gpus} GPUs.")
     return replace(config, colocate=False, engines=engines)
 
 
-def place(config: RolloutConfig, ranks: int, on_gpu: bool) -> tuple[list[Slot], list[Slot]]:
+def arrange(
+    config: RolloutConfig, ranks: int, nodes: Sequence[int], parallel: ParallelConfig | None = None
+) -> Arrangement:
+    """Deals out the GPUs, of which `nodes` counts each node's. TP and EP groups stay on one node where they can."""
+    free = [[Gpu(node, number) for number in range(count)] for node, count in enumerate(nodes)]
+    count = count_engines(config, ranks, on_gpu=True)
+    if config.colocate:
+        trainer = _take_trainer(free, ranks, parallel)
+        shared = [[gpu for gpu in trainer if gpu.node == node] for node in range(len(nodes))]
+        return Arrangement(trainer, [_take_engine(shared, config) for _ in range(count)])
+    engines = [_take_engine(free, config) for _ in range(count)]
+    return Arrangement(_take_trainer(free, ranks, parallel), engines)
+
+
+def spread(config: RolloutConfig, ranks: int, nodes: int) -> Arrangement:
+    """Like `arrange` for CPUs, where the trainer and each engine spread over as many nodes as they can."""
+    width = min(width for width in _widths(config) if width * nodes >= config.ranks)
+    span, count = config.ranks // width, count_engines(config, ranks, on_gpu=False)
+    engines = [[[Gpu((engine * span + part) % nodes, 0)] * width for part in range(span)] for engine in range(count)]
+    return Arrangement([Gpu(rank * nodes // ranks, 0) for rank in range(ranks)], engines)
+
+
+def place(
+    config: RolloutConfig, ranks: int, on_gpu: bool, parallel: ParallelConfig | None = None
+) -> tuple[list[Slot], list[Slot]]:
     """Returns slots for the trainer's ranks and for the engines, reserved until the connection to Ray ends."""
     import ray
 
-    engines, width = count_engines(config, ranks, on_gpu), config.tp if on_gpu else 1
-    size = ranks + (0 if config.colocate else engines * width)
+    engine_ranks = count_engines(config, ranks, on_gpu) * config.ranks
+    if on_gpu:
+        size = ranks + (0 if config.colocate else engine_ranks)
+    else:  # a place on each node, which its actors share
+        usable = sum(node["Alive"] and "CPU" in node["Resources"] for node in ray.nodes())
+        size = min(max(ranks, engine_ranks), max(1, usable))
     bundle = {"GPU": 1} if on_gpu else {"CPU": 0.01}
     group = ray.util.placement_group([bundle] * size, strategy="PACK" if on_gpu else "SPREAD")
     if not group.wait(RESERVATION_SECONDS):
         raise UserError(f"The Ray cluster did not have {size} free {'GPUs' if on_gpu else 'places'} in time.")
-    nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
+    node_of = ray.util.placement_group_table(group)["bundles_to_node_id"]
     hosts = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
     devices = _devices(group, size) if on_gpu else [""] * size
-    # Neighbouring ranks share a node, as TP needs.
-    bundles = sorted(range(size), key=lambda index: (nodes[index], len(devices[index]), devices[index]))
-    one_machine = len({hosts[node] for node in nodes.values() if not is_loopback(hosts[node])}) <= 1
+    by_node = defaultdict(list)
+    for index in sorted(range(size), key=lambda index: (node_of[index], len(devices[index]), devices[index])):
+        by_node[node_of[index]].append(index)
+    nodes = list(by_node.values())
+    one_machine = len({hosts[node] for node in by_node if not is_loopback(hosts[node])}) <= 1
 
-    def slot(own: list[int]) -> Slot:
-        node = nodes[own[0]]
+    def slot(gpus: list[Gpu], of_engine: bool) -> Slot:
+        own = [nodes[gpu.node][gpu.number] for gpu in gpus]
+        node = node_of[own[0]]
         host = "127.0.0.1" if one_machine else hosts[node]
         environment = {
             NODE: node,
-            "CUDA_VISIBLE_DEVICES": ",".join(devices[index] for index in own),
+            HOST: host,
+            "CUDA_VISIBLE_DEVICES": ",".join(devices[index] for index in own if on_gpu),
             "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
-            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(_threads(ranks, engines * config.tp, on_gpu))),
+            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(_threads(ranks, engine_ranks, on_gpu))),
         }
         if one_machine:
             environment |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        if of_engine and config.colocate and config.transport == "broadcast":
+            # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
+            environment["NCCL_HOSTID"] = f"engines-{node}"
         return Slot(group, own[0], node, host, environment)
 
-    by_node = defaultdict(list)
-    for index in bundles if config.colocate else bundles[ranks:]:
-        by_node[nodes[index]].append(index)
-    sets = [own[at : at + width] for own in by_node.values() for at in range(0, len(own) - width + 1, width)]
-    if on_gpu and len(sets) < engines:
-        raise UserError(f"An engine's {width} GPUs (rollout.tp) must share a node, but only {len(sets)} such sets do.")
-    return [slot([index]) for index in bundles[:ranks]], [slot(sets[index % len(sets)]) for index in range(engines)]
+    chosen = arrange(config, ranks, list(map(len, nodes)), parallel) if on_gpu else spread(config, ranks, len(nodes))
+    engines = [[slot(gpus, True) for gpus in engine] for engine in chosen.engines]
+    return [slot([gpu], False) for gpu in chosen.trainer], [replace(first, followers=rest) for first, *rest in engines]
+
+
+def _take_trainer(free: list[list[Gpu]], ranks: int, parallel: ParallelConfig | None) -> list[Gpu]:
+    """Megatron's groups are runs of consecutive ranks. Each node first gives all the whole groups that it can."""
+    groups = {parallel.ep * parallel.etp, parallel.tp * parallel.cp, parallel.tp, parallel.etp} if parallel else set()
+    taken: list[Gpu] = []
+    for size in sorted(groups | {1}, reverse=True):
+        for gpus in sorted(free, key=len, reverse=True):
+            taken += _pop(gpus, min(len(gpus), ranks - len(taken)) // size * size)
+    return taken
+
+
+def _take_engine(free: list[list[Gpu]], config: RolloutConfig) -> list[list[Gpu]]:
+    """Takes as few nodes as it can, and of those the fullest, which leaves whole nodes to others."""
+    width = max(width for width in _widths(config) if sum(len(gpus) // width for gpus in free) * width >= config.ranks)
+    parts = range(config.ranks // width)
+    return [_pop(min((gpus for gpus in free if len(gpus) >= width), key=len), width) for _ in parts]
+
+
+def _widths(config: RolloutConfig) -> list[int]:
+    """Returns how many of an engine's ranks a node may have: whole stages, or an equal part of one."""
+    divisors = (width for width in range(1, config.ranks + 1) if config.ranks % width == 0)
+    return [width for width in divisors if width % config.tp == 0 or config.tp % width == 0]
+
+
+def _pop(gpus: list[Gpu], count: int) -> list[Gpu]:
+    return [gpus.pop(0) for _ in range(count)]
 
 
 def _threads(ranks: int, engine_ranks: int, on_gpu: bool) -> int:

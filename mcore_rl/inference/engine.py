@@ -6,10 +6,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from mcore_rl.bridges.mixers import is_recurrent, mixers_of
+from mcore_rl.bridges.mixers import is_recurrent
 from mcore_rl.bridges.source import MTP, VISION, Source
 from mcore_rl.data.sample import ImageSpan, Sample
+from mcore_rl.distributed.placement import Slot
 from mcore_rl.errors import UserError
+from mcore_rl.inference.layout import check_layout
 from mcore_rl.model.additions import require_mtp
 from mcore_rl.recipe import Recipe, RolloutConfig
 from mcore_rl.utils.logs import log
@@ -89,9 +91,7 @@ class EngineSpec:
 
     def _check(self) -> None:
         config, model = self.config, self.source.model
-        for count, heads in (mixer.heads(model) for mixer in mixers_of(model)):
-            if count % config.tp:
-                raise UserError(f"rollout.tp={config.tp} does not divide the model's {count} {heads}.")
+        check_layout(config, model, self.return_routes)
         if self.context > (limit := most_positions(self.source, self.context)):
             raise UserError(
                 f"The longest prompt and rollout.max_new_tokens come to {self.context} tokens, but the model takes "
@@ -116,8 +116,8 @@ def most_positions(source: Source, default: int) -> int:
 class Engine(Protocol):
     """It runs in a process of its own. Once its work can go on no longer, its methods raise `ActorDied`."""
 
-    def __init__(self, on_gpu: bool) -> None:
-        """Does the slow imports, and touches no GPU."""
+    def __init__(self, on_gpu: bool, followers: Sequence[Slot] = ()) -> None:
+        """Does the slow imports, and touches no GPU. It starts its ranks on other nodes itself, in `followers`."""
 
     @staticmethod
     def check_settings(config: RolloutConfig) -> None:

@@ -1,13 +1,11 @@
 """A trainer and its engines: they start together, take turns on shared GPUs, and have the same weights."""
 
 import asyncio
-import os
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from pathlib import Path
 
-from mcore_rl.distributed.placement import place
+from mcore_rl.distributed.placement import Slot, place
 from mcore_rl.errors import Interrupted
 from mcore_rl.inference.engine import EngineSpec
 from mcore_rl.inference.pool import EnginePool
@@ -38,20 +36,19 @@ class WeightSync:
         stopwatch: Stopwatch,
         stack: ExitStack,
         version: int = 0,
+        placed: Callable[[EnginePool, Sequence[Slot]], None] | None = None,
     ) -> "WeightSync":
-        """Starts the ranks and the engines, which end when `stack` closes, and makes the first push."""
-        config = recipe.rollout
-        trainer_slots, engine_slots = place(config, world_size(recipe.parallel), spec.on_gpu)
-        if config.colocate and config.transport == "broadcast":
-            # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
-            engine_slots = [
-                replace(slot, environment=slot.environment | {"NCCL_HOSTID": f"engine-{os.getpid()}-{index}"})
-                for index, slot in enumerate(engine_slots)
-            ]
+        """Starts the ranks and the engines, which end when `stack` closes, and makes the first push.
+
+        `placed` is given the engines and the trainer's slots before either has started, to start more beside them.
+        """
+        trainer_slots, engine_slots = place(recipe.rollout, world_size(recipe.parallel), spec.on_gpu, recipe.parallel)
         trainer = RemoteTrainer(loop, trainer_slots, SendingRank)
         stack.callback(trainer.close)
         pool = EnginePool(loop, spec, engine_slots)
         stack.callback(pool.close)
+        if placed:
+            placed(pool, trainer_slots)
         sync, pool.version = cls(trainer, pool, stopwatch), version
 
         loop.wait(sync._start(recipe, checkpoint))
@@ -85,29 +82,26 @@ class WeightSync:
 
     async def _start(self, recipe: Recipe, checkpoint: Path | None) -> None:
         """The engines wait only until it is known that they fit. Then both sides compile at the same time."""
-        trainer, spec = self.trainer, self.pool.spec
-
-        async def build() -> None:
-            await announced("Loading the trainer", trainer.start(recipe, spec.source, checkpoint))
-            self._offloads = spec.on_gpu and await self._is_crowded()
-            if self._offloads:
-                await warm_up()
-                log.info("The optimizer's state moves to host memory between updates.")
-                await trainer.all(SendingRank.offload)
-
-        async def warm_up() -> None:
-            await announced(
-                "Compiling the trainer's kernels, or reading their caches", trainer.all(SendingRank.warm_up)
-            )
-
-        async def warm_up_beside_engines() -> None:
-            await built
-            if spec.on_gpu and not self._offloads:
-                await warm_up()
-
-        built = asyncio.create_task(build())
+        spec, built = self.pool.spec, asyncio.create_task(self._build(recipe, checkpoint))
         starting = "Starting vLLM" + ", with its kernels and CUDA graphs" * (spec.on_gpu and spec.config.cuda_graphs)
-        await asyncio.gather(announced(starting, self.pool.start(built)), warm_up_beside_engines())
+        await asyncio.gather(announced(starting, self.pool.start(built)), self._warm_up_beside_engines(built))
+
+    async def _build(self, recipe: Recipe, checkpoint: Path | None) -> None:
+        await announced("Loading the trainer", self.trainer.start(recipe, self.pool.spec.source, checkpoint))
+        self._offloads = self.pool.spec.on_gpu and await self._is_crowded()
+        if self._offloads:
+            await self._warm_up()
+            log.info("The optimizer's state moves to host memory between updates.")
+            await self.trainer.all(SendingRank.offload)
+
+    async def _warm_up_beside_engines(self, built: Awaitable[None]) -> None:
+        await built
+        if self.pool.spec.on_gpu and not self._offloads:
+            await self._warm_up()
+
+    async def _warm_up(self) -> None:
+        compiled = self.trainer.all(SendingRank.warm_up)
+        await announced("Compiling the trainer's kernels, or reading their caches", compiled)
 
     async def _is_crowded(self) -> bool:
         config = self.pool.spec.config

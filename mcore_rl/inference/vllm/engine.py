@@ -15,6 +15,7 @@ import numpy as np
 from mcore_rl.data.images import reopen
 from mcore_rl.data.sample import ImageSpan
 from mcore_rl.distributed.handle import ActorDied
+from mcore_rl.distributed.placement import Slot
 from mcore_rl.errors import UserError
 from mcore_rl.inference.engine import Completion, EngineSpec, Sampling
 from mcore_rl.inference.vllm.arguments import FIXED, decode_steps, engine_arguments, obstacle, renamed, write_folder
@@ -43,7 +44,7 @@ class DraftCounter:
 class VllmEngine:
     """Meets the `Engine` protocol, which says what each method does."""
 
-    def __init__(self, on_gpu: bool) -> None:
+    def __init__(self, on_gpu: bool, followers: Sequence[Slot] = ()) -> None:
         self._asleep = False
         self._has_weights = asyncio.Event()
         self._folder = tempfile.TemporaryDirectory(prefix="mcore-rl-")
