@@ -107,7 +107,7 @@ class EnginePool:
             actor.kill()
 
     def _spawn(self, slot: Slot) -> Actor[Engine]:
-        return Actor(slot, ENGINE, self.spec.on_gpu, max_concurrency=2**20)
+        return Actor(slot, ENGINE, self.spec.on_gpu, slot.followers, max_concurrency=2**20)
 
     async def _prepare(self, index: int) -> None:
         seed = (self.spec.seed + 7919 * index + 104729 * (self.version + 31 * self.restarts)) % 2**31
