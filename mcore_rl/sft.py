@@ -6,11 +6,11 @@ from contextlib import ExitStack
 
 from mcore_rl.data.dataset import ChatDataset, load_chats
 from mcore_rl.distributed import world
-from mcore_rl.distributed.devices import gpu_count
+from mcore_rl.distributed.devices import gpu_count, keep_launch_order
 from mcore_rl.distributed.interrupt import Interrupt
 from mcore_rl.distributed.launch import on_every_rank
 from mcore_rl.recipe import Recipe
-from mcore_rl.run.chats import step_metrics, validation_loss
+from mcore_rl.run.chats import load_share, step_metrics, validation_loss
 from mcore_rl.run.preflight import check_memory
 from mcore_rl.run.run import Run, inputs_of
 from mcore_rl.run.stopping import stopping
@@ -19,6 +19,7 @@ from mcore_rl.utils.logs import log
 
 def run_sft(recipe: Recipe) -> None:
     """Trains as one of torchrun's ranks, or starts the ranks that the layout needs."""
+    keep_launch_order(recipe.parallel)
     with stopping(), ExitStack() as stack:
         launched = int(os.environ.get("WORLD_SIZE", 0))
         inputs = inputs_of(recipe, load_chats, launched or gpu_count() or None)
@@ -32,20 +33,21 @@ def run_sft(recipe: Recipe) -> None:
 def train(run: Run[ChatDataset]) -> None:
     with stopping() as stop:
         from mcore_rl.trainer import Trainer
+        from mcore_rl.trainer.share import Share
 
         recipe, chats = run.inputs.recipe, run.inputs.train
         trainer = Trainer(recipe, run.inputs.source, run.checkpoint)
         trainer.interrupt = Interrupt(world.shared_store("sft"))
         stop.tell(trainer.interrupt.request)
         log.info(trainer.kernels)
+        share = Share(trainer)
 
         def validate(step: int) -> dict[str, float]:
-            return validation_loss(trainer, run.inputs.val or chats, recipe.train.batch_size)
+            return validation_loss(share, run.inputs.val or chats, recipe.train.batch_size)
 
         with run.training(trainer, stop, validate, "train/loss", main=trainer.rank == 0) as steps:
             for rows in steps:
                 began = time.perf_counter()
-                samples = [sample for row in rows for sample in chats[row]]
-                outcome = trainer.forward_backward(samples)
+                outcome = share.forward_backward(load_share(share, chats, rows))
                 update = steps.apply_gradient()
-                steps.finished(step_metrics(trainer, samples, outcome, update, time.perf_counter() - began))
+                steps.finished(step_metrics(trainer, outcome, update, time.perf_counter() - began))

@@ -7,6 +7,9 @@ import torch
 
 from mcore_rl.recipe.schema import AlgorithmConfig
 
+type Total = Callable[[torch.Tensor], torch.Tensor]
+"""Adds a tensor up over the ranks' shares of a batch."""
+
 
 @dataclass
 class Rewarded:
@@ -17,10 +20,15 @@ class Rewarded:
     """[episodes], equal for those of one prompt."""
     values: torch.Tensor | None = None
     """The critic's estimate before each token."""
+    total: Total = torch.clone
+    """For a batch that is one rank's share. A group is never split over shares."""
 
 
 Estimator = Callable[[Rewarded, AlgorithmConfig], torch.Tensor]
-"""Returns [episodes, tokens], or [episodes] for one advantage to an episode."""
+"""Returns [episodes, tokens], or [episodes] for one advantage to an episode.
+
+A user's gets the whole batch, on one rank. With `group_wise = True` it gets some whole groups, on every rank.
+"""
 
 
 def grpo(batch: Rewarded, config: AlgorithmConfig) -> torch.Tensor:
@@ -39,15 +47,15 @@ def rloo(batch: Rewarded, config: AlgorithmConfig) -> torch.Tensor:
 
 
 def reinforce(batch: Rewarded, config: AlgorithmConfig) -> torch.Tensor:
-    return whiten(discounted(batch.rewards, config.gamma), batch.mask)
+    return whiten(discounted(batch.rewards, config.gamma), batch.mask, batch.total)
 
 
 def reinforce_baseline(batch: Rewarded, config: AlgorithmConfig) -> torch.Tensor:
-    return whiten(_centred(batch)[0][:, None].expand_as(batch.mask), batch.mask)
+    return whiten(_centred(batch)[0][:, None].expand_as(batch.mask), batch.mask, batch.total)
 
 
 def gae(batch: Rewarded, config: AlgorithmConfig) -> torch.Tensor:
-    return whiten(_surprise(batch, config), batch.mask)
+    return whiten(_surprise(batch, config), batch.mask, batch.total)
 
 
 def returns(batch: Rewarded, config: AlgorithmConfig) -> torch.Tensor:
@@ -75,10 +83,16 @@ def discounted(values: torch.Tensor, factor: float) -> torch.Tensor:
     return total
 
 
-def whiten(values: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    real = values[mask]
-    variance = real.var() if len(real) > 1 else real.new_zeros(())
-    return (values - real.mean()) * torch.rsqrt(variance + 1e-8)
+def moments(values: torch.Tensor, total: Total, correction: int) -> tuple[float, float]:
+    """Returns the mean and the variance over all shares."""
+    count, added = total(torch.tensor([values.numel(), float(values.sum())], dtype=torch.float64)).tolist()
+    mean = added / max(1, count)
+    return mean, float(total((values.double() - mean).square().sum()[None])) / max(1, count - correction)
+
+
+def whiten(values: torch.Tensor, mask: torch.Tensor, total: Total = torch.clone) -> torch.Tensor:
+    mean, variance = moments(values[mask], total, correction=1)
+    return (values - mean) / (variance + 1e-8) ** 0.5
 
 
 def length_penalty(length: int, limit: int, buffer: int, factor: float) -> float:
@@ -94,8 +108,12 @@ def _surprise(batch: Rewarded, config: AlgorithmConfig) -> torch.Tensor:
     return discounted(batch.rewards + config.gamma * following - values, config.gamma * config.gae_lambda)
 
 
+def _count(groups: torch.Tensor) -> int:
+    return int(groups.max()) + 1 if len(groups) else 0
+
+
 def _group_sums(values: torch.Tensor, groups: torch.Tensor) -> torch.Tensor:
-    return values.new_zeros(int(groups.max()) + 1).index_add_(0, groups, values)[groups]
+    return values.new_zeros(_count(groups)).index_add_(0, groups, values)[groups]
 
 
 def _centred(batch: Rewarded) -> tuple[torch.Tensor, torch.Tensor]:
@@ -103,6 +121,6 @@ def _centred(batch: Rewarded) -> tuple[torch.Tensor, torch.Tensor]:
     totals = batch.rewards.sum(1)
     sizes = _group_sums(torch.ones_like(totals), batch.groups)
     # Measured from the group's best, equal rewards give exactly zero, however their mean would round.
-    best = totals.new_zeros(int(batch.groups.max()) + 1)
+    best = totals.new_zeros(_count(batch.groups))
     shifted = totals - best.scatter_reduce_(0, batch.groups, totals, "amax", include_self=False)[batch.groups]
     return torch.where(sizes > 1, shifted - _group_sums(shifted, batch.groups) / sizes, totals), sizes

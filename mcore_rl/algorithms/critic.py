@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from mcore_rl.algorithms.advantages import Total, moments
 from mcore_rl.algorithms.loss import LossTerms, TargetData
 
 
@@ -13,8 +14,8 @@ def value_loss(values: torch.Tensor, data: TargetData, clip: float) -> LossTerms
     return torch.where(bounded > plain, bounded, plain) / 2, {"vf_clipfrac": bounded > plain}
 
 
-def explained_variance(values: torch.Tensor, returns: torch.Tensor) -> float:
-    return 1 - float((returns - values).var(correction=0) / (returns.var(correction=0) + 1e-5))
+def explained_variance(values: torch.Tensor, returns: torch.Tensor, total: Total = torch.clone) -> float:
+    return 1 - moments(returns - values, total, correction=0)[1] / (moments(returns, total, correction=0)[1] + 1e-5)
 
 
 def resample(scores: np.ndarray, method: str, power: float, random: np.random.Generator) -> np.ndarray:

@@ -16,6 +16,7 @@ def with_defaults(config: AlgorithmConfig, stale: bool = False) -> AlgorithmConf
     """Settles the keys whose default depends on others. `stale` says that samples may come from an older policy."""
     return replace(
         config,
+        advantage=absolute(config.advantage),
         loss=absolute(config.loss),
         aggregation=config.aggregation or ("seq-mean-token-mean" if config.loss == "gspo" else "token-mean"),
         kl_estimator=config.kl_estimator or ("k3" if config.kl_in == "loss" else "k1"),
@@ -84,13 +85,19 @@ def correction(tokens: Tokens, sampled: torch.Tensor, config: AlgorithmConfig) -
     return weights, weights != raw
 
 
-def token_weights(aggregation: str, lengths: Sequence[int], max_new_tokens: int) -> np.ndarray:
-    """For each episode of a mini-batch, with `lengths` sampled tokens, the weight of each of its tokens."""
+def token_weights(
+    aggregation: str, lengths: Sequence[int], max_new_tokens: int, totals: tuple[int, int] | None = None
+) -> np.ndarray:
+    """For each episode of a mini-batch, with `lengths` sampled tokens, the weight of each of its tokens.
+
+    If these are only some of its episodes, `totals` counts the episodes and the sampled tokens of all.
+    """
     sizes = np.asarray(lengths, dtype=float)
-    divisors = {
-        "token-mean": sizes.sum(),
-        "seq-mean-token-sum": len(sizes),
-        "seq-mean-token-mean": len(sizes) * sizes,
-        "seq-mean-token-sum-norm": len(sizes) * max_new_tokens,
+    episodes, tokens = totals or (len(sizes), sum(lengths))
+    divisors: dict[str, int | np.ndarray] = {
+        "token-mean": tokens,
+        "seq-mean-token-sum": episodes,
+        "seq-mean-token-mean": episodes * sizes,
+        "seq-mean-token-sum-norm": episodes * max_new_tokens,
     }
     return np.ones(len(sizes)) / divisors[aggregation]

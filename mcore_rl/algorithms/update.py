@@ -1,9 +1,8 @@
-"""From one step's scored episodes to the trainer's updates."""
+"""From one rank's share of a step's scored episodes to the gradients of the step's updates."""
 
-from collections import Counter, defaultdict
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from itertools import count
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any, Protocol
 
@@ -11,30 +10,55 @@ import numpy as np
 import torch
 
 from mcore_rl.algorithms.advantages import ESTIMATORS, Rewarded, length_penalty, returns
-from mcore_rl.algorithms.critic import explained_variance, resample
+from mcore_rl.algorithms.critic import explained_variance
 from mcore_rl.algorithms.loss import Loss
 from mcore_rl.algorithms.policy_loss import PolicyLoss, token_weights, with_defaults
-from mcore_rl.algorithms.statistics import spread
+from mcore_rl.algorithms.shares import Assignment
 from mcore_rl.algorithms.surrogates import SURROGATES, kl
+from mcore_rl.algorithms.whole_batch import on_whole_batch
 from mcore_rl.data.episode import Episode, Group, usable
 from mcore_rl.data.sample import Sample
-from mcore_rl.errors import Interrupted, RunError
+from mcore_rl.errors import RunError
 from mcore_rl.recipe.schema import AlgorithmConfig, RolloutConfig, TrainConfig
-from mcore_rl.utils.logs import log
 from mcore_rl.utils.stopwatch import Stopwatch
 from mcore_rl.utils.user_code import describe, resolve
+
+type Metrics = dict[str, float]
 
 
 class Learner(Protocol):
     """What an update needs of a trainer. Where no type is given, the result is the trainer's `Outcome`."""
 
     def forward_backward(
-        self, samples: Sequence[Sample], loss: Loss, weights: Sequence[float] | None, temperature: float
+        self, samples: Sequence[Sample], loss: Loss, weights: Sequence[float], temperature: float, scores: bool
     ) -> Any: ...
 
     def score(self, samples: Sequence[Sample], temperature: float) -> Any: ...
 
     def reference_logprobs(self, samples: Sequence[Sample], temperature: float) -> list[np.ndarray]: ...
+
+    def sum(self, values: torch.Tensor) -> torch.Tensor:
+        """Over the shares, as is `max`."""
+
+    def max(self, values: torch.Tensor) -> torch.Tensor: ...
+
+    def on_first[A, R](self, function: Callable[[list[A]], list[R]], own: A) -> R:
+        """One rank calls `function` with every share's `own`, and each gets the result for its share."""
+
+
+class UpdateRefused(RunError):
+    """The step cannot be trained on. No weight has changed."""
+
+    on_every_rank = True
+
+
+@dataclass
+class Parcel:
+    """What a data-parallel rank gets of a step."""
+
+    groups: list[tuple[Assignment, Group]] = field(default_factory=list)
+    probe: list[Sample] = field(default_factory=list)
+    """If the episodes are stale, one rank gets a few responses from the current weights."""
 
 
 def check_algorithm(config: AlgorithmConfig) -> None:
@@ -44,75 +68,96 @@ def check_algorithm(config: AlgorithmConfig) -> None:
 
 @dataclass
 class PolicyUpdate:
+    """Every rank makes the same calls, and gets the whole batch's metrics. What is per token stays on its rank."""
+
     trainer: Learner
-    apply_gradient: Callable[[], dict[str, float]]
-    """Steps the optimizer, and returns figures about that."""
     config: AlgorithmConfig
     rollout: RolloutConfig
     train: TrainConfig
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
-    flops: float = 0.0
-    """Of the last call."""
 
     def __post_init__(self) -> None:
         self.config = with_defaults(self.config, stale=self.rollout.off_policy)
         self.loss, self._has_critic = PolicyLoss(self.config), self.config.advantage == "gae"
+        self._batches: list[tuple[list[Sample], list[float]]] = []
 
-    def __call__(self, groups: Sequence[Group], step: int, probe: Sequence[Sample] = ()) -> dict[str, float]:
-        """Makes the step's updates, and returns their metrics. `probe` is given when the episodes are stale."""
-        config, groups = self.config, list(filter(None, map(usable, groups)))
-        self._step, self.flops = step, 0.0
-        self._seen: dict[str, list[float]] = defaultdict(list)
-        if not groups:
-            return {}
-        episodes = _numbered(groups)
+    def prepare(self, parcels: Sequence[Parcel], step: int, minibatches: int, has_probe: bool) -> Metrics:
+        """Makes the passes that precede the first update, and sets the advantages."""
+        config, self._step, self._has_probe = self.config, step, has_probe
+        self.stopwatch.restart()
+        dealt = sorted((pair for parcel in parcels for pair in parcel.groups), key=lambda pair: pair[0].number)
+        dealt = [(assignment, usable(group)) for assignment, group in dealt]
+        self._probe = [sample for parcel in parcels for sample in parcel.probe]
+        episodes = _numbered(dealt)
         if config.kl_coef:
             self._score_reference(_samples(episodes))
-        if self._has_critic or (config.kl_coef and config.kl_in == "reward"):
+        if scored := self._has_critic or (config.kl_coef and config.kl_in == "reward"):
             self._score(_samples(episodes))
-        metrics = self._set_advantages(episodes)
-        if config.resample != "none":
-            groups = self._resampled(groups)
-
-        parts = np.array_split(np.arange(len(groups)), min(config.minibatches, len(groups)))
-        batches = [self._minibatch([one for index in part for one in groups[index]]) for part in parts]
+        metrics = self._set_advantages(episodes) | self._form_minibatches(dealt, minibatches)
         # The first mini-batch's own forward pass is under the old policy.
-        later = [s for samples, _ in batches[1:] for s in samples if "old_logprobs" not in s.target_data]
-        if later or probe:
-            self._score([*later, *probe])
-        with self.stopwatch("update_actor"):
-            for number, (samples, weights) in enumerate(batches * config.epochs):
-                try:
-                    outcome = self.trainer.forward_backward(samples, self.loss, weights, self.rollout.temperature)
-                except Interrupted:
-                    if number == 0:
-                        raise
-                    # The weights from before this step are gone, so it is this one that has to be saved.
-                    log.warning(f"Step {step} ends after {number} of its {len(batches) * config.epochs} updates.")
-                    break
-                if number == 0:
-                    for sample, logprobs in zip(samples, outcome.logprobs, strict=True):
-                        sample.target_data.setdefault("old_logprobs", logprobs)
-                    metrics |= self._check_gap([sample for samples, _ in batches for sample in samples], probe)
-                self._apply(outcome)
-        return metrics | {_metric(name): fmean(values) for name, values in self._seen.items()}
+        later = [] if scored else self._batches[1:]
+        if later or has_probe:
+            self._score([*(sample for samples, _ in later for sample in samples), *self._probe])
+        return metrics
+
+    def backward(self, number: int) -> tuple[Metrics, float]:
+        """Leaves the gradient of update `number`, from 0, in the trainer. Returns its metrics and its operations."""
+        samples, weights = self._batches[number % len(self._batches)]
+        outcome = self.trainer.forward_backward(samples, self.loss, weights, self.rollout.temperature, number == 0)
+        figures = outcome.means | {"loss": outcome.loss, "prefix_saved": outcome.prefix_saved}
+        if self.train.mtp_loss:
+            figures["mtp_loss"] = outcome.mtp_loss / self.train.mtp_loss
+        if self.train.router_aux_loss:
+            figures["router_loss"] = outcome.router_loss
+        metrics = {_metric(name): value for name, value in figures.items()}
+        if number == 0:
+            for sample, logprobs in zip(samples, outcome.logprobs, strict=True):
+                sample.target_data.setdefault("old_logprobs", logprobs)
+            metrics |= self._check_gap()
+        if number + 1 == len(self._batches) * self.config.epochs:
+            self._batches, self._probe = [], []  # their arrays may lie in Ray's object store, which they would pin
+        return metrics, outcome.flops
 
     def _score(self, samples: list[Sample]) -> None:
         with self.stopwatch("old_log_prob"):
             outcome = self.trainer.score(samples, self.rollout.temperature)
-        _hand_out(samples, "old_logprobs", np.concatenate(outcome.logprobs))
-        if outcome.values:
-            _hand_out(samples, "old_values", np.concatenate(outcome.values))
+        _attach(samples, "old_logprobs", outcome.logprobs)
+        if self._has_critic:
+            _attach(samples, "old_values", outcome.values)
 
     def _score_reference(self, samples: list[Sample]) -> None:
         with self.stopwatch("ref"):
-            logprobs = self.trainer.reference_logprobs(samples, self.rollout.temperature)
-        _hand_out(samples, "reference_logprobs", np.concatenate(logprobs))
+            _attach(samples, "reference_logprobs", self.trainer.reference_logprobs(samples, self.rollout.temperature))
 
-    def _set_advantages(self, episodes: list[Episode]) -> dict[str, float]:
-        config = self.config
-        lengths = [sum(one.turn_lengths) for one in episodes]
-        mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+    def _set_advantages(self, episodes: list[Episode]) -> Metrics:
+        config, batch, samples = self.config, self._rewarded(episodes), _samples(episodes)
+        mask, figures, spreads = batch.mask, {}, {}
+        if config.kl_coef and config.kl_in == "reward":
+            old, reference = (_joined(samples, f"{name}_logprobs") for name in ("old", "reference"))
+            divergence = kl(old, reference, str(config.kl_estimator))
+            batch.rewards[mask] -= config.kl_coef * divergence
+            figures["actor/reward_kl_penalty"] = self._spreads({"kl": divergence})["kl/mean"]
+        spreads["critic/score"] = torch.tensor([one.reward for one in episodes], dtype=torch.float64)
+        spreads["critic/rewards"] = batch.rewards.sum(1)
+        if self._has_critic:
+            batch.values = torch.zeros_like(batch.rewards)
+            batch.values[mask] = _joined(samples, "old_values").double()
+            values, targets = batch.values[mask], returns(batch, config)[mask]
+            _hand_out(samples, "returns", targets)
+            figures["critic/vf_explained_var"] = explained_variance(values, targets, self.trainer.sum)
+            spreads |= {"critic/values": values, "critic/returns": targets}
+
+        advantages, failure = self._estimate(batch)
+        _hand_out(samples, "advantages", advantages[mask])
+        figures |= self._spreads(spreads | {"critic/advantages": advantages[mask]})
+        if not math.isfinite(figures["critic/advantages/mean"]):  # a failure on any rank has left NaN there
+            said = self.trainer.on_first(lambda failures: [max(failures)] * len(failures), failure)
+            raise UpdateRefused(said or f"algorithm.advantage gave values that are not finite, in step {self._step}.")
+        return figures
+
+    def _rewarded(self, episodes: list[Episode]) -> Rewarded:
+        config, lengths = self.config, [sum(one.turn_lengths) for one in episodes]
+        mask = torch.arange(max(lengths, default=1)) < torch.tensor(lengths)[:, None]
         rewards = np.zeros(mask.shape)
         for row, one, length in zip(rewards, episodes, lengths, strict=True):
             row[np.cumsum(one.turn_lengths) - 1] = one.turn_rewards
@@ -120,103 +165,117 @@ class PolicyUpdate:
             row[length - 1] += one.score.value + length_penalty(
                 one.length, limit, config.length_buffer, config.length_penalty
             )
-        groups = torch.tensor([one.samples[0].group for one in episodes])
-        batch, samples = Rewarded(torch.from_numpy(rewards), mask, groups), _samples(episodes)
-        if config.kl_coef and config.kl_in == "reward":
-            old, reference = (torch.from_numpy(_joined(samples, f"{name}_logprobs")) for name in ("old", "reference"))
-            divergence = kl(old, reference, str(config.kl_estimator))
-            batch.rewards[mask] -= config.kl_coef * divergence
-            self._seen["reward_kl_penalty"].append(divergence.mean().item())
-        totals, figures = batch.rewards.sum(1).tolist(), {}
-        if self._has_critic:
-            batch.values = torch.zeros_like(batch.rewards)
-            batch.values[mask] = torch.from_numpy(_joined(samples, "old_values")).double()
-            values, targets = batch.values[mask], returns(batch, config)[mask]
-            _hand_out(samples, "returns", targets.float().numpy())
-            figures["critic/vf_explained_var"] = explained_variance(values, targets)
-            figures |= spread("critic/values", values.tolist()) | spread("critic/returns", targets.tolist())
+        groups = torch.tensor([one.samples[0].group for one in episodes], dtype=torch.int64)
+        return Rewarded(torch.from_numpy(rewards), mask, groups)
 
-        try:
-            advantages = resolve("algorithm.advantage", config.advantage, ESTIMATORS)(batch, config)
-            per_token = advantages.reshape(len(episodes), -1).expand_as(mask)[mask].float().numpy()
-        except Exception as error:
-            raise RunError(f"algorithm.advantage failed with {describe(error)}") from error
-        if not np.isfinite(per_token).all():
-            raise RunError(f"algorithm.advantage gave values that are not finite, in step {self._step}.")
-        _hand_out(samples, "advantages", per_token)
-        figures |= {f"critic/advantages/{name}": float(getattr(per_token, name)()) for name in ("mean", "max", "min")}
-        return figures | spread("critic/score", [one.reward for one in episodes]) | spread("critic/rewards", totals)
+    def _estimate(self, batch: Rewarded) -> tuple[torch.Tensor, str]:
+        """Returns [episodes, tokens]. If a user's function has failed they are NaN, and come with its message."""
+        estimator, failure = resolve("algorithm.advantage", self.config.advantage, ESTIMATORS), ""
 
-    def _resampled(self, groups: Sequence[Sequence[Episode]]) -> list[list[Episode]]:
-        """An episode that is drawn twice is there twice."""
-        scores = np.array([one.reward for group in groups for one in group], float)
-        random = np.random.default_rng([self.train.seed, self._step])
-        draws = iter(resample(scores, self.config.resample, self.config.resample_power, random))
-        return [drawn for group in groups if (drawn := [one for one in group for _ in range(next(draws))])]
+        def estimate(given: Rewarded) -> torch.Tensor:
+            nonlocal failure
+            try:
+                result = estimator(given, self.config)
+                return result.reshape(len(given.mask), -1 if len(given.mask) else 1).expand_as(given.mask).float()
+            except Exception as error:
+                failure = f"algorithm.advantage failed with {describe(error)}"
+                return torch.full(given.mask.shape, math.nan)
 
-    def _minibatch(self, episodes: list[Episode]) -> tuple[list[Sample], list[float]]:
+        own = replace(batch, groups=batch.groups.unique(return_inverse=True)[1])
+        if self.config.advantage in ESTIMATORS:
+            advantages = estimate(replace(own, total=self.trainer.sum))
+        elif getattr(estimator, "group_wise", False):
+            advantages = estimate(own) if len(own.groups) else own.rewards
+        else:
+            advantages = self.trainer.on_first(lambda shares: on_whole_batch(estimate, shares), batch)
+        return advantages, failure
+
+    def _form_minibatches(self, dealt: list[tuple[Assignment, Group]], count: int) -> Metrics:
         """Episodes that can give no gradient count in the weights, and are then left out."""
-        lengths = [sum(one.turn_lengths) for one in episodes]
-        weights = token_weights(str(self.config.aggregation), lengths, self.rollout.max_new_tokens)
-        copies, train = Counter(map(id, episodes)), self.train
-        distinct = {id(one): (one, weight * copies[id(one)]) for one, weight in zip(episodes, weights, strict=True)}
-        pairs = list(distinct.values())
+        train, drawn, leaders = self.train, [list[tuple[Episode, int]]() for _ in range(count)], set()
+        for assignment, group in dealt:
+            if assignment.minibatch is not None:
+                pairs = zip(group, assignment.copies or [1] * len(group), strict=True)
+                drawn[assignment.minibatch] += [pair for pair in pairs if pair[1]]
+                leaders |= {assignment.minibatch} if assignment.leads else set()
+        needed = drawn
         if self.loss.needs_advantage and not (train.router_aux_loss or train.mtp_loss or self._has_critic):
+            needed = [[pair for pair in own if _joined(pair[0].samples, "advantages").any()] for own in drawn]
+        sizes = [
+            [sum(copies for _, copies in own), sum(copies * sum(one.turn_lengths) for one, copies in own), len(kept)]
+            for own, kept in zip(drawn, needed, strict=True)
+        ]
+        totals = self.trainer.sum(torch.tensor(sizes)).tolist()
+        self._batches = []
+        for number, (episodes, tokens, trained) in enumerate(totals):
             # One always stays, so that the gap is measured and Adam's moments decay.
-            pairs = [(one, weight) for one, weight in pairs if _joined(one.samples, "advantages").any()] or pairs[:1]
-        self._seen["trained_share"].append(len(pairs) / len(episodes))
-        return _samples([one for one, _ in pairs]), [weight for one, weight in pairs for _ in one.samples]
+            kept = drawn[number][:1] if number in leaders and not trained else needed[number]
+            lengths, limit = [sum(one.turn_lengths) for one, _ in kept], self.rollout.max_new_tokens
+            weights = token_weights(str(self.config.aggregation), lengths, limit, (episodes, tokens))
+            each = [weight * copies for (one, copies), weight in zip(kept, weights, strict=True) for _ in one.samples]
+            self._batches.append((_samples([one for one, _ in kept]), each))
+        return {"actor/trained_share": fmean(max(1, trained) / episodes for episodes, _, trained in totals)}
 
-    def _check_gap(self, samples: Sequence[Sample], probe: Sequence[Sample]) -> dict[str, float]:
+    def _check_gap(self) -> Metrics:
         """Only samples from the current weights can show a mismatch. In stale ones, the policy's drift hides it."""
 
-        def gaps(of: Sequence[Sample]) -> np.ndarray:
-            return np.abs(_joined(of, "old_logprobs") - _joined(of, "rollout_logprobs"))
+        def gaps(of: Sequence[Sample]) -> torch.Tensor:
+            return (_joined(of, "old_logprobs") - _joined(of, "rollout_logprobs")).abs()
 
-        fresh, drift, limit = gaps(probe or samples), float(gaps(samples).mean()), self.rollout.max_logprob_diff
-        gap = float(fresh.mean()) if np.isfinite(drift) else drift
+        trained, limit = gaps([one for samples, _ in self._batches for one in samples]), self.rollout.max_logprob_diff
+        found = self._spreads({"all": trained, "fresh": gaps(self._probe) if self._has_probe else trained})
+        drift = found["all/mean"]
+        gap = found["fresh/mean"] if math.isfinite(drift) else drift
         if not gap <= limit:
-            raise RunError(
+            raise UpdateRefused(
                 f"In step {self._step} the log-probabilities of vLLM and the trainer differ by {gap:.3g} "
                 f"on average, and rollout.max_logprob_diff is {limit}. No update was made."
             )
-        metrics = {"rollout/logprob_diff_mean": gap, "rollout/logprob_diff_max": float(fresh.max())}
-        return metrics | ({"rollout/logprob_drift_mean": drift} if probe else {})
+        metrics = {"rollout/logprob_diff_mean": gap, "rollout/logprob_diff_max": found["fresh/max"]}
+        return metrics | ({"rollout/logprob_drift_mean": drift} if self._has_probe else {})
 
-    def _apply(self, outcome: Any) -> None:
-        figures = outcome.means | self.apply_gradient() | {"loss": outcome.loss, "prefix_saved": outcome.prefix_saved}
-        self.flops += outcome.flops
-        if self.train.mtp_loss:
-            figures["mtp_loss"] = outcome.mtp_loss / self.train.mtp_loss
-        if self.train.router_aux_loss:
-            figures["router_loss"] = outcome.router_loss
-        for name, value in figures.items():
-            self._seen[name].append(value)
+    def _spreads(self, named: dict[str, torch.Tensor]) -> Metrics:
+        """The mean, max and min of each over all shares, in two reductions."""
+        columns = [values.detach().double().numpy() for values in named.values()]
+        sums = self.trainer.sum(torch.tensor([[one.sum(), len(one)] for one in columns], dtype=torch.float64))
+        ends = [[one.max(initial=-math.inf), -one.min(initial=math.inf)] for one in columns]
+        rows = zip(
+            named, sums.tolist(), self.trainer.max(torch.tensor(ends, dtype=torch.float64)).tolist(), strict=True
+        )
+        return {
+            f"{name}/{kind}": value
+            for name, (total, count), (high, negated_low) in rows
+            for kind, value in (("mean", total / count), ("max", high), ("min", -negated_low))
+        }
 
 
-def _numbered(groups: Sequence[Group]) -> list[Episode]:
+def _numbered(dealt: Sequence[tuple[Assignment, Group]]) -> list[Episode]:
     """Tells each sample where it belongs, and returns all episodes."""
-    numbers = count()
-    for place, group in enumerate(groups):
-        for episode, number in zip(group, numbers, strict=False):
-            for sample in episode.samples:
-                sample.row, sample.episode, sample.group = episode.prompt.row, number, place
-                sample.policy_version = episode.version
-    return [episode for group in groups for episode in group]
+    pairs = [(assignment.number, episode) for assignment, group in dealt for episode in group]
+    for number, (group, episode) in enumerate(pairs):
+        for sample in episode.samples:
+            sample.row, sample.episode, sample.group = episode.prompt.row, number, group
+            sample.policy_version = episode.version
+    return [episode for _, episode in pairs]
 
 
 def _metric(name: str) -> str:
     return f"{'critic' if name.startswith('vf_') else 'perf' if name == 'prefix_saved' else 'actor'}/{name}"
 
 
-def _hand_out(samples: Sequence[Sample], name: str, values: np.ndarray) -> None:
-    for sample, own in zip(samples, np.split(values, np.cumsum([one.num_targets for one in samples])), strict=False):
+def _attach(samples: Sequence[Sample], name: str, values: Sequence[np.ndarray]) -> None:
+    for sample, own in zip(samples, values, strict=True):
         sample.target_data[name] = own
+
+
+def _hand_out(samples: Sequence[Sample], name: str, values: torch.Tensor) -> None:
+    ends = np.cumsum([one.num_targets for one in samples], dtype=np.int64)
+    _attach(samples, name, np.split(values.detach().float().numpy(), ends)[:-1])
 
 
 def _samples(episodes: Sequence[Episode]) -> list[Sample]:
     return [sample for episode in episodes for sample in episode.samples]
 
 
-def _joined(samples: Sequence[Sample], name: str) -> np.ndarray:
-    return np.concatenate([sample.target_data[name] for sample in samples])
+def _joined(samples: Sequence[Sample], name: str) -> torch.Tensor:
+    return torch.from_numpy(np.concatenate([np.zeros(0, np.float32), *(one.target_data[name] for one in samples)]))

@@ -18,20 +18,25 @@ def pack(
 
     Every rank gets the same number of micro-batches, a multiple of `multiple`, because expert and pipeline
     parallelism hang otherwise; some may be empty. A sample above `budget` is alone in its micro-batch.
-    Ranks are balanced by cost, which for n tokens is n * (1 + attention_share * n).
+    Ranks are balanced by `cost`.
     """
-    costs = [n * (1 + attention_share * n) for n in lengths]
+    costs = [cost(n, attention_share) for n in lengths]
     longest_first = sorted(range(len(lengths)), key=lambda i: -lengths[i])
     fill = _fill_padded if padded else _fill_packed
-    by_rank = [fill(share, lengths, budget) for share in _balance(longest_first, costs, ranks)]
+    by_rank = [fill(share, lengths, budget) for share in balance(longest_first, costs, ranks)]
     count = -(-max(fewest, *map(len, by_rank)) // multiple) * multiple
-    return [_spread(batches, count) for batches in by_rank]
+    return [spread(batches, count) for batches in by_rank]
 
 
-def _balance(longest_first: list[int], costs: list[float], ranks: int) -> list[list[int]]:
+def cost(tokens: int, attention_share: float) -> float:
+    return tokens * (1 + attention_share * tokens)
+
+
+def balance(order: Sequence[int], costs: Sequence[float], ranks: int) -> list[list[int]]:
+    """Gives each index in turn to the rank with the least cost so far. That works best with the dearest first."""
     shares: list[list[int]] = [[] for _ in range(ranks)]
     loads = [(0.0, rank) for rank in range(ranks)]
-    for index in longest_first:
+    for index in order:
         load, rank = loads[0]
         shares[rank].append(index)
         heapq.heapreplace(loads, (load + costs[index], rank))
@@ -61,7 +66,7 @@ def _fill_padded(longest_first: list[int], lengths: Sequence[int], budget: int) 
     return batches
 
 
-def _spread(batches: list[list[int]], count: int) -> list[list[int]]:
+def spread(batches: list[list[int]], count: int) -> list[list[int]]:
     """Halve the fullest micro-batches until there are `count`."""
     while len(batches) < count:
         fullest = max(batches, key=len, default=[])

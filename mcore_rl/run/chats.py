@@ -1,26 +1,46 @@
-"""The figures of training and validating on chats."""
+"""Training and validating on chats: a rank's share of the rows, and the figures."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+import torch
+
 from mcore_rl.data.dataset import ChatDataset
+from mcore_rl.data.packer import balance, cost
 from mcore_rl.data.sample import Sample
 from mcore_rl.recipe.layout import world_size
+from mcore_rl.trainer.flops import attention_share
 from mcore_rl.trainer.outcome import Outcome
 
 if TYPE_CHECKING:
     from mcore_rl.trainer import Trainer
+    from mcore_rl.trainer.share import Share
 
 
-def step_metrics(
-    trainer: "Trainer", samples: Sequence[Sample], outcome: Outcome, update: dict[str, float], seconds: float
-) -> dict[str, float]:
+def load_share(share: "Share", data: ChatDataset, rows: Sequence[int]) -> list[Sample]:
+    """Reads this rank's samples of the batch. Of the other rows it reads only the lengths.
+
+    A row's samples begin alike, so they stay together unless they are more than a rank should have.
+    """
+    attention = attention_share(share.trainer.model)
+    costs = [[cost(length, attention) for length in data.lengths(row)] for row in rows]
+    fair = sum(map(sum, costs)) / share.count
+    units: list[tuple[int, slice]] = []
+    for place, own in enumerate(costs):
+        units += [(place, slice(at, at + 1)) for at in range(len(own))] if sum(own) > fair else [(place, slice(None))]
+    loads = [sum(costs[place][part]) for place, part in units]
+    dealt = balance(sorted(range(len(units)), key=lambda index: -loads[index]), loads, share.count)[share.index]
+    loaded = {place: data[rows[place]] for place in {units[index][0] for index in dealt}}
+    return [sample for place, part in map(units.__getitem__, sorted(dealt)) for sample in loaded[place][part]]
+
+
+def step_metrics(trainer: "Trainer", outcome: Outcome, update: dict[str, float], seconds: float) -> dict[str, float]:
     metrics = {
         "train/loss": outcome.loss,
         "train/grad_norm": update["grad_norm"],
-        "train/tokens": sum(sample.num_targets for sample in samples),
+        "train/tokens": outcome.targets,
         "train/lr": update["lr"],
-        "perf/throughput": sum(map(len, samples)) / seconds / world_size(trainer.parallel),
+        "perf/throughput": outcome.tokens / seconds / world_size(trainer.parallel),
         "perf/mfu": outcome.flops / seconds / trainer.peak_flops,
         "perf/prefix_saved": outcome.prefix_saved,
     }
@@ -31,10 +51,10 @@ def step_metrics(
     return metrics
 
 
-def validation_loss(trainer: "Trainer", data: ChatDataset, batch_size: int) -> dict[str, float]:
-    total, targets = 0.0, 0
+def validation_loss(share: "Share", data: ChatDataset, batch_size: int) -> dict[str, float]:
+    own, targets = 0.0, 0
     for start in range(0, len(data), batch_size):
-        rows = range(start, min(start + batch_size, len(data)))
-        for logprobs in trainer.logprobs([sample for row in rows for sample in data[row]]):
-            total, targets = total - float(logprobs.sum(dtype=float)), targets + len(logprobs)
-    return {"val/loss": total / targets}
+        outcome = share.score(load_share(share, data, range(start, min(start + batch_size, len(data)))))
+        own -= sum(float(logprobs.sum(dtype=float)) for logprobs in outcome.logprobs)
+        targets += outcome.targets
+    return {"val/loss": float(share.sum(torch.tensor([own], dtype=torch.float64))) / targets}

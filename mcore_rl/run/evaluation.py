@@ -10,7 +10,7 @@ from mcore_rl.bridges.ownership import check_file
 from mcore_rl.bridges.source import Source
 from mcore_rl.data.dataset import ChatDataset, load_chats
 from mcore_rl.data.kind import holds_prompts
-from mcore_rl.distributed.devices import gpu_count
+from mcore_rl.distributed.devices import gpu_count, keep_launch_order
 from mcore_rl.distributed.launch import on_every_rank
 from mcore_rl.inference.sampler import Sampler
 from mcore_rl.recipe import Recipe, require
@@ -46,6 +46,7 @@ def run_eval(recipe: Recipe) -> dict[str, float]:
 
 
 def _score_chats(recipe: Recipe, source: Source, folder: RunFolder) -> dict[str, float]:
+    keep_launch_order(recipe.parallel)
     train = replace(recipe.train, mtp_loss=0.0, vision_tower="frozen", recompute="none")
     recipe = replace(recipe, train=train, algorithm=AlgorithmConfig())
     recipe = checked_for_training(recipe, source, int(os.environ.get("WORLD_SIZE", 0)) or gpu_count() or None)
@@ -57,8 +58,9 @@ def _score_chats(recipe: Recipe, source: Source, folder: RunFolder) -> dict[str,
 
 def _loss_on_rank(recipe: Recipe, source: Source, chats: ChatDataset) -> dict[str, float]:
     from mcore_rl.trainer import Trainer
+    from mcore_rl.trainer.share import Share
 
-    return validation_loss(Trainer(recipe, source, trainable=False), chats, recipe.train.batch_size)
+    return validation_loss(Share(Trainer(recipe, source, trainable=False)), chats, recipe.train.batch_size)
 
 
 def _score_prompts(recipe: Recipe, source: Source, folder: RunFolder, stack: ExitStack) -> dict[str, float]:

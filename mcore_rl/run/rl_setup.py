@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from mcore_rl.algorithms.update import PolicyUpdate, check_algorithm
+from mcore_rl.algorithms.shares import count_minibatches, deal_groups, summarise_group
+from mcore_rl.algorithms.update import Parcel, check_algorithm
 from mcore_rl.data.dataset import PromptDataset
 from mcore_rl.data.episode import usable
 from mcore_rl.distributed import cluster
@@ -27,6 +28,7 @@ from mcore_rl.run.reference import ReferenceSchedule
 from mcore_rl.run.run import Run, inputs_of
 from mcore_rl.run.steps import Metrics, Steps
 from mcore_rl.run.stopping import Stop
+from mcore_rl.run.updates import Updates
 from mcore_rl.utils.event_loop import EventLoop
 from mcore_rl.utils.logs import log
 from mcore_rl.utils.processes import reaping
@@ -61,12 +63,11 @@ class RlRun:
             )
             stack.callback(self._queue.close)  # before the save, which gets the cores to itself
             self._reference = ReferenceSchedule(recipe.algorithm, run.folder, trainer)
-            self._update = PolicyUpdate(
+            trainer.set_algorithm(recipe)
+            self._update = Updates(
                 trainer,
                 lambda: steps.apply_gradient(frozen=steps.number <= recipe.critic.warmup_steps),
-                recipe.algorithm,
-                rollout,
-                recipe.train,
+                recipe.algorithm.epochs,
                 self.stopwatch,
             )
             yield steps
@@ -86,7 +87,14 @@ class RlRun:
             self._steps.skip(
                 f"every episode or its reward failed, for the causes in {self.run.folder.path / 'rollouts'}"
             )
-        return self._update(batch.trained, self._steps.number, batch.probe)
+        recipe, step = self.run.inputs.recipe, self._steps.number
+        summaries = [summarise_group(group, recipe.algorithm.resample != "none") for group in batch.trained]
+        parcels = [Parcel(probe=[] if share else batch.probe) for share in range(recipe.parallel.dp or 1)]
+        assignments = deal_groups(summaries, len(parcels), recipe.algorithm, [recipe.train.seed, step])
+        for assignment, group in zip(assignments, batch.trained, strict=True):
+            if assignment:
+                parcels[assignment.share].groups.append((assignment, group))
+        return self._update([[one] for one in parcels], step, count_minibatches(assignments), bool(batch.probe))
 
     def measure(self) -> Metrics:
         return self._monitor.timing(self._update.flops) | self.sync.pool.loop.wait(self.sync.pool.metrics())
@@ -113,7 +121,7 @@ def _checked(recipe: Recipe, stack: ExitStack) -> tuple[Inputs[PromptDataset], T
     spec = EngineSpec.of(recipe, inputs.source, context, gpus > 0, inputs.has_images, rollout.sleeps)
     count_engines(rollout, world_size(recipe.parallel), gpus > 0)
     if gpus:
-        check_memory(inputs, gpus, rollout.max_new_tokens)
+        check_memory(inputs, gpus, spec)
     return inputs, task, spec, gpus
 
 

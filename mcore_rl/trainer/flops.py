@@ -29,6 +29,13 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     return 2 * size**3 / min(seconds)
 
 
-def flops_done(model: Architecture, lengths: list[int], prefix_saved: float, adapted: bool) -> float:
+def attention_share(model: Architecture) -> float:
+    """A sample of n tokens takes operations in proportion to n * (1 + this * n)."""
+    one, two = training_flops(model, [1]), training_flops(model, [2])
+    quadratic = (two - 2 * one) / 2
+    return quadratic / (one - quadratic)
+
+
+def flops_done(unshared: float, prefix_saved: float, adapted: bool) -> float:
     """Counts a pass, less the share that prefixes spared and, with LoRA, the third that weight gradients would take."""
-    return training_flops(model, lengths) * (1 - prefix_saved) * (2 / 3 if adapted else 1)
+    return unshared * (1 - prefix_saved) * (2 / 3 if adapted else 1)

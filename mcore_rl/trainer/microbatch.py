@@ -6,17 +6,19 @@ from functools import cache, partial
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from megatron.core import parallel_state
 
 from mcore_rl.bridges.architecture import Architecture
-from mcore_rl.data.packer import pack
+from mcore_rl.data.packer import pack, spread
 from mcore_rl.data.prefixes import WORTHWHILE, Forest, Prefixes
 from mcore_rl.data.sample import ImageSpan, Sample
 from mcore_rl.kernels.segments import Segments, to_device
-from mcore_rl.model.flops import training_flops
 from mcore_rl.model.pack import Balance, Pack
 from mcore_rl.model.rope import RotaryTables
 from mcore_rl.recipe import ParallelConfig, TrainConfig
+from mcore_rl.trainer.flops import attention_share
+from mcore_rl.trainer.reductions import reduced
 from mcore_rl.utils.logs import log
 
 
@@ -59,21 +61,20 @@ class Batcher:
         self.model, self.parallel, self.budget, self.padded, self.device = model, parallel, budget, padded, device
         self.multiple = multiple * parallel.cp * (parallel.tp if parallel.sp else 1)
         self.rotary = RotaryTables(model, device)
-        one, two = training_flops(model, [1]), training_flops(model, [2])
-        quadratic = (two - 2 * one) / 2
-        self.attention_share = quadratic / (one - quadratic)
+        self.attention_share = attention_share(model)
 
     def __call__(
-        self, samples: Sequence[Sample], balance_weight: float = 0.0, whole_episodes: bool = False
+        self, samples: Sequence[Sample], token_weight: float, whole_episodes: bool, share: bool
     ) -> list[Callable[[], MicroBatch]]:
-        """This rank's micro-batches of a batch that every rank holds whole.
+        """This rank's micro-batches of a batch that every rank holds whole or, with `share`, of its own share.
 
-        Each is built at its first call, so that the GPU can work on those before it meanwhile.
+        `token_weight` is that of a token in a layer's load-balancing loss. Each micro-batch is built at its first call,
+        so that the GPU can work on those before it meanwhile.
         """
         units: dict[int, list[int]] = {}
         for index, unit in enumerate(episode_numbers(samples) if whole_episodes else range(len(samples))):
             units.setdefault(unit, []).append(index)
-        prefixes, ranks = self._prefixes(samples), self.parallel.dp or 1
+        prefixes, ranks = self._prefixes(samples), 1 if share else self.parallel.dp or 1
         total = int(prefixes.lengths.sum())
         bundles = prefixes.bundles(list(units.values()), min(self.budget, total // ranks))
         packs = pack(
@@ -84,10 +85,12 @@ class Batcher:
             fewest=2 * self.parallel.pp if self.parallel.vpp > 1 else 1,  # with just pp, the stages deadlock
             padded=self.padded,
             attention_share=self.attention_share,
-        )[parallel_state.get_data_parallel_rank()]
+        )[0 if share else parallel_state.get_data_parallel_rank()]
+        if share:  # all ranks need as many, or expert parallelism hangs
+            most = reduced(torch.tensor([len(packs)]), parallel_state.get_data_parallel_group(), op=dist.ReduceOp.MAX)
+            packs = spread(packs, int(most))
         packs = [[index for number in numbers for index in bundles[number]] for numbers in packs]
         first_target = np.cumsum([0, *(sample.num_targets for sample in samples)])
-        token_weight = balance_weight / (len(self.model.mixers) * max(1, total))
 
         def build(members: list[int]) -> MicroBatch:
             own = [samples[index] for index in members]

@@ -1,8 +1,9 @@
-"""A loss over one batch: it feeds the head micro-batch by micro-batch, and gathers the outcome from all ranks."""
+"""A loss over one batch: it feeds the head micro-batch by micro-batch, and adds up the outcome over the ranks."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,42 +13,60 @@ from megatron.core import parallel_state
 from mcore_rl.algorithms.critic import value_loss
 from mcore_rl.algorithms.loss import CrossEntropy, Loss
 from mcore_rl.data.sample import Sample
-from mcore_rl.distributed.world import from_all_ranks
 from mcore_rl.kernels.segments import to_device
 from mcore_rl.model.head import HeadTask, Scores
 from mcore_rl.recipe.schema import CriticConfig
 from mcore_rl.trainer.microbatch import MicroBatch, episode_numbers
 from mcore_rl.trainer.outcome import Outcome
+from mcore_rl.trainer.reductions import NamedSums, reduced
 
 Own = slice | torch.Tensor
 ScoreGradients = tuple[torch.Tensor, torch.Tensor | None]
 
 
+class Totals(NamedTuple):
+    """Of the whole batch, over all shares."""
+
+    tokens: float
+    targets: float
+    mtp_targets: float
+    flops: float
+
+
+def mtp_targets(samples: Sequence[Sample]) -> np.ndarray:
+    """For each target, whether it has two tokens before it."""
+    return np.concatenate([np.zeros(0, bool), *(np.flatnonzero(one.loss_mask) > 1 for one in samples)])
+
+
 class Objective:
     def __init__(
-        self, samples: Sequence[Sample], temperature: float, loss: Loss | None, weights: Sequence[float] | None
+        self,
+        samples: Sequence[Sample],
+        totals: Totals,
+        temperature: float,
+        loss: Loss | None,
+        weights: Sequence[float] | None,
+        keeps_scores: bool,
     ) -> None:
-        self.temperature, self.loss = temperature, loss
+        self.totals, self.temperature, self.loss, self.keeps_scores = totals, temperature, loss, keeps_scores
         self.counts = np.array([sample.num_targets for sample in samples], dtype=np.int64)
         if weights is None:
-            weights = [1 / max(1, self.counts.sum())] * len(samples)
+            weights = [1 / max(1, totals.targets)] * len(samples)
         self.weights = np.repeat(np.array(weights, np.float32), self.counts)
         self.data = {"sample": np.repeat(np.arange(len(samples)), self.counts)}
-        self.data["episode"] = np.repeat(episode_numbers(samples), self.counts)
+        self.data["episode"] = np.repeat(np.array(episode_numbers(samples), np.int64), self.counts)
         for name in {name for sample in samples for name in sample.target_data} if loss else ():
             if any(len(sample.target_data.get(name, ())) != sample.num_targets for sample in samples):
                 raise ValueError(f"target_data[{name!r}] must have one value for each target, in every sample.")
             self.data[name] = np.concatenate([sample.target_data.get(name, ()) for sample in samples])
-        self.tokens = sum(map(len, samples))
         self._sums: dict[str, list[torch.Tensor]] = defaultdict(list)
         self._scores: list[tuple[np.ndarray, torch.Tensor]] = []
 
     @classmethod
-    def of_mtp(cls, samples: Sequence[Sample], weight: float) -> "Objective":
+    def of_mtp(cls, samples: Sequence[Sample], totals: Totals, weight: float) -> "Objective":
         """The mean cross-entropy of the targets that have two tokens before them, times `weight`."""
-        objective = cls(samples, 1.0, CrossEntropy(), None)
-        counted = np.concatenate([np.zeros(0, bool), *(np.flatnonzero(one.loss_mask) > 1 for one in samples)])
-        objective.weights = (counted * weight / max(1, counted.sum())).astype(np.float32)
+        objective = cls(samples, totals, 1.0, CrossEntropy(), None, keeps_scores=False)
+        objective.weights = (mtp_targets(samples) * weight / max(1, totals.mtp_targets)).astype(np.float32)
         return objective
 
     def task(self, batch: MicroBatch) -> HeadTask:
@@ -72,33 +91,30 @@ class Objective:
         return config.loss_weight * (losses * weights).sum()
 
     def record(self, batch: MicroBatch, scores: Scores, values: torch.Tensor | None = None) -> None:
-        rows = [*scores, *([] if values is None else [values.detach()])]
-        self._scores.append((batch.target_numbers[batch.own], torch.stack(rows)))
+        if self.keeps_scores and parallel_state.get_tensor_model_parallel_rank() == 0:
+            rows = [*scores, *([] if values is None else [values.detach()])]
+            self._scores.append((batch.target_numbers[batch.own], torch.stack(rows)))
 
-    def outcome(self, batches: Sequence[MicroBatch]) -> Outcome:
-        """The same on every rank. It is the only point at which a pass waits for the GPU."""
+    def outcome(self, batches: Sequence[MicroBatch], add_up: NamedSums) -> Outcome:
+        """Has no scores, and is the same on every rank. It is the first point at which a pass waits for its work."""
         balances = [batch.pack.balance for batch in batches if batch.pack.balance]
         sums = {"router_loss": sum(float(loss) for balance in balances for loss in balance.losses.values())}
-        scores = []
         if parallel_state.get_model_parallel_group().rank() == parallel_state.get_context_parallel_rank() == 0:
-            sums["prefix_saved"] = sum(batch.saved for batch in batches) / max(1, self.tokens)
+            sums["prefix_saved"] = sum(batch.saved for batch in batches) / max(1, self.totals.tokens)
         if parallel_state.get_tensor_model_parallel_rank() == 0:
             sums |= {name: torch.stack(terms).double().sum().item() for name, terms in self._sums.items()}
-            scores = [(numbers, values.cpu().numpy()) for numbers, values in self._scores]
-
-        totals: Counter[str] = Counter()
-        has_values = False
-        table = np.full((3, self.counts.sum()), np.nan, dtype=np.float32)
-        for rank_sums, rank_scores in from_all_ranks((sums, scores)):
-            totals.update(rank_sums)
-            for numbers, rows in rank_scores:
-                table[: len(rows), numbers], has_values = rows, len(rows) == 3
-        logprobs, entropy, values = (np.split(row, np.cumsum(self.counts))[:-1] for row in table)
+        totals, tokens, targets = add_up(sums), int(self.totals.tokens), int(self.totals.targets)
         loss, router_loss, saved = (totals.pop(name, 0.0) for name in ("loss", "router_loss", "prefix_saved"))
-        means = {
-            name: total / (1 if name.endswith("loss") else max(1, table.shape[1])) for name, total in totals.items()
-        }
-        return Outcome(logprobs, entropy, loss, router_loss, means, values=values * has_values, prefix_saved=saved)
+        means = {name: total / (1 if name.endswith("loss") else max(1, targets)) for name, total in totals.items()}
+        return Outcome([], [], loss, router_loss, means, prefix_saved=saved, tokens=tokens, targets=targets)
+
+    def scores(self, kinds: int, groups: Sequence[Any]) -> list[list[np.ndarray]]:
+        """By kind and sample: log-probabilities, entropies and values. `groups` span the ranks with these samples."""
+        table = np.zeros((kinds, self.counts.sum()), np.float32)
+        for numbers, rows in self._scores:
+            table[:, numbers] = rows.float().cpu().numpy()
+        whole = reduced(torch.from_numpy(table), *groups).numpy()  # one rank has scored each target
+        return [np.split(row, np.cumsum(self.counts))[:-1] for row in whole]
 
     def _inputs(self, batch: MicroBatch, chosen: slice | np.ndarray) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         numbers, device = batch.target_numbers[chosen], batch.tokens.device
@@ -114,6 +130,8 @@ class Objective:
         self, weights: torch.Tensor, data: dict[str, torch.Tensor], run: slice, scores: Scores, own: Own = slice(None)
     ) -> ScoreGradients:
         assert self.loss is not None
+        if not len(self.counts):  # an empty share has none of the data that the loss reads
+            return scores.logprobs, None
         with torch.enable_grad():
             inputs = [score.detach().requires_grad_() for score in scores]
             losses, others = self.loss(inputs[0], inputs[1], {name: values[run] for name, values in data.items()})

@@ -23,3 +23,6 @@ class Outcome:
     """The share of the batch's tokens that shared prefixes spared."""
     flops: float = 0.0
     """The operations of a forward and a backward pass over the batch, on all ranks together."""
+    tokens: int = 0
+    targets: int = 0
+    """Both of the whole batch."""

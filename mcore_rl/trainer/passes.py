@@ -2,33 +2,38 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
+from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from mcore_rl.algorithms.loss import CrossEntropy, FunctionLoss, Loss
 from mcore_rl.data.sample import Sample
 from mcore_rl.errors import Interrupted
+from mcore_rl.model.flops import training_flops
 from mcore_rl.trainer.flops import flops_done
 from mcore_rl.trainer.heads import Heads
 from mcore_rl.trainer.memory import explaining_memory, inputs_on_host
 from mcore_rl.trainer.microbatch import Batcher, MicroBatch
-from mcore_rl.trainer.objective import Objective
+from mcore_rl.trainer.objective import Objective, Totals, mtp_targets
 from mcore_rl.trainer.outcome import Outcome
+from mcore_rl.trainer.reductions import NamedSums, reduced
 
 if TYPE_CHECKING:
     from mcore_rl.trainer.trainer import Trainer
 
 
 class Passes:
+    """A pass takes the whole batch on every rank or, with `share`, each data-parallel rank's own samples."""
+
     def __init__(self, trainer: "Trainer", chunks: list[Any], padded: bool) -> None:
         self._trainer, self._chunks, self._micro_batches = trainer, chunks, 0
         recipe = self._recipe = trainer.recipe
         sizes = recipe.train.tokens_per_microbatch, padded, trainer.device, 16 if recipe.model.fp8 else 1
         self.batcher = Batcher(trainer.model, trainer.parallel, *sizes, recipe.train)
+        self._add_up = NamedSums()
 
     def forward_backward(
         self,
@@ -36,27 +41,37 @@ class Passes:
         loss: Loss | Callable[..., Any] | None,
         weights: Sequence[float] | None,
         temperature: float,
+        share: bool = False,
+        scores: bool = True,
     ) -> Outcome:
         self._trainer.optimizer.zero_gradients()
-        balance = self._recipe.train.router_aux_loss if self._trainer.model.moe else 0.0
         checked = loss or CrossEntropy()
         checked = checked if isinstance(checked, CrossEntropy) else FunctionLoss(checked)
-        return self._run(samples, Objective(samples, temperature, checked, weights), balance)
+        objective = Objective(samples, self._totals(samples, share), temperature, checked, weights, scores)
+        return self._run(samples, objective, share)
 
     @torch.no_grad()
-    def score(self, samples: Sequence[Sample], temperature: float) -> Outcome:
-        return self._run(samples, Objective(samples, temperature, None, None))
+    def score(self, samples: Sequence[Sample], temperature: float, share: bool = False) -> Outcome:
+        objective = Objective(samples, self._totals(samples, share), temperature, None, None, keeps_scores=True)
+        return self._run(samples, objective, share)
+
+    def _totals(self, samples: Sequence[Sample], share: bool) -> Totals:
+        lengths, targets = list(map(len, samples)), sum(sample.num_targets for sample in samples)
+        drafted = int(mtp_targets(samples).sum()) if self._recipe.train.mtp_loss else 0
+        own = [sum(lengths), targets, drafted, float(training_flops(self._trainer.model, lengths))]
+        groups = [parallel_state.get_data_parallel_group()] * share
+        return Totals(*reduced(torch.tensor(own, dtype=torch.float64), *groups).tolist())
 
     @explaining_memory()
-    def _run(self, samples: Sequence[Sample], objective: Objective, balance_weight: float = 0.0) -> Outcome:
-        trainer, model = self._trainer, self._trainer.model
+    def _run(self, samples: Sequence[Sample], objective: Objective, share: bool) -> Outcome:
+        trainer, model, train, totals = self._trainer, self._trainer.model, self._recipe.train, objective.totals
         for sample in samples:
             if sample.tokens.min() < 0 or sample.tokens.max() >= model.vocab_size:
                 raise ValueError(f"A sample has token ids outside the model's 0 to {model.vocab_size - 1}.")
         whole_episodes = objective.loss is not None and not objective.loss.token_wise
-        batches = self.batcher(samples, balance_weight, whole_episodes)
-        mtp_weight = self._recipe.train.mtp_loss if objective.loss else 0.0
-        drafts = Objective.of_mtp(samples, mtp_weight) if mtp_weight else None
+        balance = train.router_aux_loss if objective.loss and model.moe else 0.0
+        batches = self.batcher(samples, balance / (len(model.mixers) * max(1, totals.tokens)), whole_episodes, share)
+        drafts = Objective.of_mtp(samples, totals, train.mtp_loss) if objective.loss and train.mtp_loss else None
         get_forward_backward_func()(
             forward_step_func=partial(self._forward, Heads(self._recipe, objective, drafts)),
             data_iterator=[self._unless_interrupted(batches) for _ in self._chunks],
@@ -69,9 +84,15 @@ class Passes:
         self._micro_batches += len(batches)
         if trainer.interrupt and not trainer.interrupt.allows(self._micro_batches):
             raise Interrupted
-        outcome = objective.outcome([batch() for batch in batches])
-        flops = flops_done(model, list(map(len, samples)), outcome.prefix_saved, bool(trainer.lora))
-        return replace(outcome, mtp_loss=drafts.outcome([]).loss if drafts else 0.0, flops=flops)
+        outcome = objective.outcome([batch() for batch in batches], self._add_up)
+        outcome.flops = flops_done(totals.flops, outcome.prefix_saved, bool(trainer.lora))
+        if drafts:
+            outcome.mtp_loss = drafts.outcome([], self._add_up).loss
+        if objective.keeps_scores:
+            replica = [parallel_state.get_model_parallel_group(), parallel_state.get_context_parallel_group()]
+            scores = objective.scores(2 + self._recipe.has_critic, replica if share else [None])
+            outcome.logprobs, outcome.entropy, outcome.values = [*scores, []][:3]
+        return outcome
 
     def _unless_interrupted(self, batches: Sequence[Callable[[], MicroBatch]]) -> Iterator[MicroBatch]:
         interrupt = self._trainer.interrupt

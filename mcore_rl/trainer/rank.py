@@ -5,23 +5,25 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
-from mcore_rl.algorithms.loss import Loss
+from mcore_rl.algorithms.update import Metrics, Parcel, PolicyUpdate
 from mcore_rl.bridges.formats import open_model
 from mcore_rl.bridges.source import Source
 from mcore_rl.data.sample import Sample
 from mcore_rl.distributed import world
+from mcore_rl.distributed.devices import keep_launch_order
 from mcore_rl.distributed.interrupt import Interrupt
-from mcore_rl.recipe import Recipe
+from mcore_rl.recipe import ParallelConfig, Recipe
+from mcore_rl.recipe.schema import AlgorithmConfig, RolloutConfig
 from mcore_rl.trainer.outcome import Outcome
+from mcore_rl.trainer.warm_up import head_start, warm_up
 from mcore_rl.utils.logs import start_logging
 
 
 class TrainerRank:
-    """Has `Trainer`'s methods, without importing Megatron where it is only named. Only rank 0 returns scores."""
+    """Has `Trainer`'s methods, without importing Megatron where it is only named. Only rank 0 returns figures."""
 
     def listen(self, host: str) -> int:
         """Hosts the store at which all processes meet. Left to itself, torch would listen on every interface."""
@@ -32,15 +34,17 @@ class TrainerRank:
             )
         return port
 
-    def join(self, place: tuple[int, int, str, int]) -> None:
-        """Takes the rank, the number of ranks, and the store's host and port."""
+    def join(self, place: tuple[int, int, str, int, ParallelConfig]) -> None:
+        """Takes the rank, the number of ranks, the store's host and port, and the layout."""
         start_logging(main=False)
-        rank, ranks, host, port = place
+        rank, ranks, host, port, parallel = place
+        keep_launch_order(parallel)
         self._store = dist.TCPStore(host, port, timeout=world.TIMEOUT)
         world.join(rank, ranks, store=dist.PrefixStore("trainer", self._store))
 
     def build(self, recipe: Recipe, source: Source, checkpoint: Path | None) -> tuple[str, float]:
         """Returns a description of the kernels, and all devices' peak FLOP/s."""
+        head_start(recipe, source.model)
         from mcore_rl.trainer.trainer import Trainer
 
         self.trainer = Trainer(recipe, source, checkpoint)
@@ -48,21 +52,29 @@ class TrainerRank:
         return self.trainer.kernels, self.trainer.peak_flops
 
     def warm_up(self) -> None:
-        from mcore_rl.trainer.warm_up import warm_up
-
         warm_up(self.trainer)
 
-    def forward_backward(
-        self, samples: Sequence[Sample], loss: Loss, weights: Sequence[float] | None, temperature: float
-    ) -> Outcome:
-        return self._on_rank_0(self.trainer.forward_backward(samples, loss, weights, temperature))
+    def set_algorithm(self, algorithm: AlgorithmConfig, rollout: RolloutConfig) -> int:
+        """Returns which share of a batch is this rank's."""
+        from mcore_rl.trainer.share import Share
+
+        share = Share(self.trainer)
+        self._update = PolicyUpdate(share, algorithm, rollout, self.trainer.recipe.train)
+        return share.index
+
+    def prepare_updates(self, order: tuple[list[Parcel], int, int, bool]) -> tuple[Metrics, Metrics]:
+        """Takes `PolicyUpdate.prepare`'s arguments. Returns its metrics, and the seconds of its passes."""
+        metrics = self._update.prepare(*order)
+        return ({}, {}) if self.trainer.rank else (metrics, dict(self._update.stopwatch.seconds))
+
+    def backward(self, number: int) -> tuple[Metrics, float]:
+        metrics, flops = self._update.backward(number)
+        return {} if self.trainer.rank else metrics, flops
 
     def score(self, samples: Sequence[Sample], temperature: float = 1.0) -> Outcome:
-        return self._on_rank_0(self.trainer.score(samples, temperature))
-
-    def reference_logprobs(self, samples: Sequence[Sample], temperature: float) -> list[np.ndarray]:
-        logprobs = self.trainer.reference_logprobs(samples, temperature)
-        return logprobs if self.trainer.rank == 0 else []
+        """Every rank gets all samples, so this is for checks and not for a step."""
+        outcome = self.trainer.score(samples, temperature)
+        return Outcome([], []) if self.trainer.rank else outcome
 
     def read_reference(self, folder: Path | None) -> None:
         """None stands for the model that the run began with."""
@@ -97,6 +109,3 @@ class TrainerRank:
         self.trainer.release_memory()
         free, total = torch.cuda.mem_get_info()
         return free / total
-
-    def _on_rank_0(self, outcome: Outcome) -> Outcome:
-        return outcome if self.trainer.rank == 0 else Outcome([], [])

@@ -1,10 +1,13 @@
 """Trainer ranks in other processes, called as one `Trainer`."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import torch.distributed as dist
 
+from mcore_rl.algorithms.policy_loss import with_defaults
+from mcore_rl.algorithms.update import Metrics, Parcel
 from mcore_rl.bridges.source import Source
 from mcore_rl.distributed.handle import Ranks, on_ranks
 from mcore_rl.distributed.interrupt import Interrupt
@@ -13,9 +16,8 @@ from mcore_rl.trainer.rank import TrainerRank
 
 
 class RemoteTrainer[R: TrainerRank](Ranks[R]):
-    forward_backward = on_ranks(TrainerRank.forward_backward)
+    backward = on_ranks(TrainerRank.backward)
     score = on_ranks(TrainerRank.score)
-    reference_logprobs = on_ranks(TrainerRank.reference_logprobs)
     read_reference = on_ranks(TrainerRank.read_reference)
     step = on_ranks(TrainerRank.step)
     save = on_ranks(TrainerRank.save)
@@ -31,9 +33,20 @@ class RemoteTrainer[R: TrainerRank](Ranks[R]):
     async def start(self, recipe: Recipe, source: Source, checkpoint: Path | None) -> None:
         self.host, size = self.slots[0].host, len(self.slots)
         self.port = await self.first(TrainerRank.listen, self.host)
-        await self.each(TrainerRank.join, [(rank, size, self.host, self.port) for rank in range(size)])
+        await self.each(TrainerRank.join, [(rank, size, self.host, self.port, recipe.parallel) for rank in range(size)])
         self.kernels, self.peak_flops = (await self.all(TrainerRank.build, recipe, source, checkpoint))[0]
         self._interrupt = Interrupt(dist.TCPStore(self.host, self.port))
+
+    def set_algorithm(self, recipe: Recipe) -> None:
+        config = with_defaults(recipe.algorithm, recipe.rollout.off_policy)  # it resolves the paths of users' files
+        self._shares = self.loop.wait(self.all(TrainerRank.set_algorithm, config, recipe.rollout))
+
+    def prepare_updates(
+        self, parcels: Sequence[list[Parcel]], step: int, minibatches: int, has_probe: bool
+    ) -> tuple[Metrics, Metrics]:
+        """`parcels` has an entry for each share."""
+        orders = [(parcels[share], step, minibatches, has_probe) for share in self._shares]
+        return self.loop.wait(self.each(TrainerRank.prepare_updates, orders))[0]
 
     def interrupt(self) -> None:
         """Makes the pass or export in progress, and all later ones, raise Interrupted."""

@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from itertools import count, takewhile
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,12 +14,16 @@ from uuid import uuid4
 
 import psutil
 
+from mcore_rl.algorithms.shares import count_minibatches, deal_groups, summarise_group
+from mcore_rl.algorithms.update import Parcel
 from mcore_rl.data.prompt import Prompt
 from mcore_rl.inference.engine import Sampling
 from mcore_rl.recipe import load_recipe
 from mcore_rl.run.rl_setup import start_rl
 from mcore_rl.run.stopping import Stop
+from mcore_rl.run.updates import Updates
 from mcore_rl.toy.model import toy_config
+from mcore_rl.utils.stopwatch import Stopwatch
 
 HERE = Path(__file__).parent
 
@@ -106,6 +111,16 @@ def running(settings):
 
 def play(rig, row=0, n=16, **sampling):
     return rig.wait(rig.worker.group(rig.prompts[row], n, Sampling(**sampling), [row]))
+
+
+def update(rig, groups, lr=1e-5, probe=(), **algorithm):
+    """Trains a rig of one share on groups that the test holds. Returns the metrics and the stopwatch."""
+    recipe, watch = replace(rig.recipe, algorithm=replace(rig.recipe.algorithm, **algorithm)), Stopwatch()
+    dealt = deal_groups(list(map(summarise_group, groups)), 1, recipe.algorithm, [0])
+    parcel = Parcel(list(zip(dealt, groups, strict=True)), list(probe))
+    rig.trainer.set_algorithm(recipe)
+    updates = Updates(rig.trainer, lambda: {"grad_norm": rig.trainer.step(lr)}, recipe.algorithm.epochs, watch)
+    return updates([[parcel]], 1, count_minibatches(dealt), bool(probe)), watch
 
 
 def in_trainer(rig, function):

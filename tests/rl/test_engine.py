@@ -11,7 +11,6 @@ import psutil
 import pytest
 import torch
 
-from mcore_rl.algorithms.update import PolicyUpdate
 from mcore_rl.data.order import RowOrder
 from mcore_rl.data.sample import Sample
 from mcore_rl.errors import RunError
@@ -20,7 +19,7 @@ from mcore_rl.rollout.queue import RolloutQueue
 from mcore_rl.toy.model import toy_config, write_toy
 from mcore_rl.toy.tokenizer import TOKEN_IDS, VOCAB_SIZE
 from mcore_rl.utils.stopwatch import Stopwatch
-from tests.rl.helpers import HERE, in_trainer, play, running
+from tests.rl.helpers import HERE, in_trainer, play, running, update
 
 CODE = HERE / "user_code.py"
 LONG = np.random.default_rng(0).integers(256, size=700).tolist()
@@ -66,12 +65,6 @@ def restore_weights(rank):
 
 def groups(rig, count=3, n=4):
     return [play(rig, row, n) for row in range(count)]
-
-
-def update(rig, episodes, lr=1e-5, probe=(), **algorithm):
-    recipe, watch = rig.recipe, Stopwatch()
-    parts = replace(recipe.algorithm, **algorithm), recipe.rollout, recipe.train, watch
-    return PolicyUpdate(rig.trainer, lambda: {"grad_norm": rig.trainer.step(lr)}, *parts)(episodes, 1, probe), watch
 
 
 def test_both_sides_score_the_tempered_distribution(rig):

@@ -53,6 +53,21 @@ def signed(batch, config):
     return batch.rewards.sum(1) * 2 - 1
 
 
+def against_the_first(batch, config):
+    """It needs the whole batch, in order."""
+    return (batch.rewards.sum(1) - batch.rewards[0].sum())[:, None] * batch.mask / batch.mask.sum(0)
+
+
+def against_the_best(batch, config):
+    totals = batch.rewards.sum(1)
+    if (totals > 13).any():
+        raise ValueError("unlucky")
+    return totals - totals.where(batch.groups == batch.groups[:, None], -9).amax(1)
+
+
+against_the_best.group_wise = True
+
+
 def plain_gradient(tokens, config):
     return -tokens.advantages * tokens.logprobs, tokens.logprobs > 0
 

@@ -84,9 +84,7 @@ def test_a_dead_rank_ends_the_job_with_its_error(fate, message):
 
 def terminate_in_step_5(run):
     """Before its pass, which then has to be given up at its first or second micro-batch."""
-    from mcore_rl.trainer import Trainer
-
-    before(Trainer, "forward_backward", lambda: run.progress.step == 5 and signal.raise_signal(signal.SIGTERM))
+    before(sft, "load_share", lambda: run.progress.step == 5 and signal.raise_signal(signal.SIGTERM))
 
 
 @pytest.mark.parametrize("layout", ["dp=2", "pp=2", pytest.param("pp=2 vpp=2 ep=2", marks=pytest.mark.full)])
