@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from mcore_rl.data.sample import ImageSpan, Sample
 from mcore_rl.distributed.placement import Slot
 from mcore_rl.errors import UserError
 from mcore_rl.inference.layout import check_layout
+from mcore_rl.inference.transfer.channels import End, Meeting
+from mcore_rl.inference.transfer.routes import Location
 from mcore_rl.model.additions import require_mtp
 from mcore_rl.recipe import Recipe, RolloutConfig
 from mcore_rl.utils.logs import log
@@ -140,16 +142,23 @@ class Engine(Protocol):
     async def sleep(self) -> None:
         """Frees the GPU, weights included, until the next update."""
 
-    async def open_channel(self, opening: dict[str, Any]) -> None:
-        """Opens the receiving end of a weight-transfer channel. `opening` has the fields of `transfer.Opening`."""
+    async def locate(self) -> list[Location]:
+        """Returns where each of its ranks is. They hold what `layout.shares` says."""
+
+    async def open_channels(self, meeting: Meeting, ends: list[list[End]]) -> str | None:
+        """Opens each rank's ends of the weight-transfer channels. Returns the reason if memory could not be shared."""
 
     async def begin_update(self) -> None:
         """Requests in progress wait. Their caches are dropped, and computed again with the new weights."""
 
-    async def update(self, bucket: dict[str, Any]) -> None: ...
+    async def update(self, files: tuple[str, str | None] | None = None) -> None:
+        """Receives all weights from the channels, or reads them from a model's and an adapter's folder.
+
+        Raises unless every tensor has arrived intact.
+        """
 
     async def finish_update(self) -> None:
-        """Raises unless every tensor has arrived intact."""
+        """Requests go on."""
 
     async def take_drafts(self) -> tuple[int, int]:
         """Returns the tokens accepted and drafted since the last call."""

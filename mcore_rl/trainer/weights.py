@@ -9,6 +9,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 
 from mcore_rl.bridges.families.blocks import DRAFTER
+from mcore_rl.bridges.lora import Lora
 from mcore_rl.bridges.rules import Reader, Rule
 from mcore_rl.bridges.source import Source
 from mcore_rl.bridges.tensor_files import BUCKET_BYTES
@@ -43,6 +44,15 @@ class Shard:
             for block in rule.shard_blocks(reader, self.tp.rank(), self.tp.size(), BUCKET_BYTES // 4):
                 yield start, block
                 start += block.numel()
+
+    def gather(self) -> NamedTensors:
+        """Returns its tensors, whole. All ranks of its TP group call this together."""
+        weight, ranks = self.weight.detach(), self.tp.size() if self.rule.split else 1
+        if ranks == 1:
+            return assemble(self.rule, [weight], self.first_expert)
+        shards = weight.new_empty(ranks, *weight.shape)
+        dist.all_gather_into_tensor(shards.view(-1), weight.reshape(-1), group=self.tp)
+        return assemble(self.rule, shards.unbind(), self.first_expert)
 
 
 def assemble(rule: Rule, by_tp_rank: Sequence[torch.Tensor], first_expert: int) -> NamedTensors:
@@ -94,6 +104,20 @@ class Weights:
     def trained_rules(self) -> list[Rule]:
         """Of all ranks."""
         return [rule for name, rule in self.rules.items() if name in self._trained]
+
+    def own(self, rules: Sequence[Rule]) -> list[Shard]:
+        """Returns this rank's shards of `rules`, in their order."""
+        return [self._originals[rule.parameter] for rule in rules if rule.parameter in self._originals]
+
+    def gather(self, rules: Sequence[Rule], lora: Lora | None = None) -> NamedTensors:
+        """Yields the tensors of this pipeline stage and its experts, whole, with the adapters merged.
+
+        The ranks of a TP group run through it together. No other rank takes part.
+        """
+        factors = dict(pair for shard in self.own(lora.rules if lora else ()) for pair in shard.gather())
+        for shard in self.own(rules):
+            for name, tensor in shard.gather():
+                yield name, lora.merge(name, 0, tensor, factors).to(tensor.dtype) if lora else tensor
 
     def stream(
         self, fetch: Callable[[torch.Tensor], torch.Tensor] | None = None, rules: Sequence[Rule] | None = None

@@ -1,31 +1,43 @@
 """A trainer rank that can also send its weights."""
 
-from typing import Any
+from collections.abc import Sequence
 
+from mcore_rl.bridges.families.blocks import EMBEDDING
+from mcore_rl.bridges.source import MTP, VISION
 from mcore_rl.inference.engine import EngineSpec
+from mcore_rl.inference.transfer.buckets import SyncError
+from mcore_rl.inference.transfer.channels import End, Meeting, locate
 from mcore_rl.inference.transfer.local import ServedTensors
-from mcore_rl.inference.transfer.sender import BucketSender
+from mcore_rl.inference.transfer.routes import HEAD, Peer, Share
+from mcore_rl.inference.transfer.sender import Sender
 from mcore_rl.trainer.rank import TrainerRank
 
 
 class SendingRank(TrainerRank):
-    def serve(self, spec: EngineSpec) -> None:
-        self._tensors = ServedTensors(spec)
+    def serve(self, spec: EngineSpec) -> Peer:
+        """Returns where this rank is, and what it can send."""
+        location, weights = locate(self.trainer.device), self.trainer.weights
+        self._tensors = ServedTensors(spec, self.trainer.device)
+        self.sender = Sender(self.trainer.device, location.host)
+        own = weights.own(self.trainer.source.rules)
+        held = Share.of(name for shard in own for rule in shard.parts for name in rule.shapes)
+        # Trained or not, the vision tower is the first stage's, and the MTP head the last's.
+        tower, head = {VISION} if EMBEDDING in held.dense else set(), {MTP} if HEAD in held.dense else set()
+        served = Share.of(self._tensors.parts)
+        dense, moe = held.dense - {VISION, MTP}, held.moe - {MTP}
+        return Peer(location, Share(dense | served.dense & (tower | head), moe | served.moe & head, held.experts))
 
-    def offer(self, channel: tuple[str, dict[str, Any]]) -> dict[str, Any]:
-        """Takes a transport and its options. A rank with `none` fills buckets too: all take part in each gather."""
-        self.sender = BucketSender(*channel, self.trainer.device)
-        return self.sender.channel.offer()
+    def open_channels(self, opening: tuple[Meeting, Sequence[tuple[End, Share]]]) -> str | None:
+        return self.sender.open(*opening)
 
-    def settle(self) -> None:
-        self.sender.channel.settle()
-
-    def tidy(self) -> None:
-        self.sender.channel.tidy()
-
-    def begin_push(self) -> None:
-        self.sender.begin(self._tensors.of(self.trainer))
-
-    def next_bucket(self) -> dict[str, Any] | None:
-        bucket = self.sender.next_bucket()
-        return bucket if self.trainer.rank == 0 else None
+    def send(self) -> str | None:
+        """Returns the reason if an engine has stopped receiving. That leaves the ranks in step."""
+        trainer = self.trainer
+        trainer._await_weights()
+        try:
+            self.sender.send(
+                self._tensors.of(trainer.weights.gather(trainer.source.rules, trainer.lora), self.sender.sends)
+            )
+        except SyncError as error:
+            return str(error)
+        return None

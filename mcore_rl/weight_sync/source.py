@@ -1,59 +1,70 @@
-"""The trainer's ranks as the engines' source of weights. The driver opens the channel, and passes the manifests on."""
+"""The trainer's ranks as the engines' source of weights. The driver chooses the routes, and starts each push."""
 
 import asyncio
 from collections.abc import Sequence
 from itertools import count
-from typing import Any
 
 from mcore_rl.errors import EXPECTED, RunError
 from mcore_rl.inference.engine import Engine, EngineSpec
-from mcore_rl.inference.transfer.push import WeightSource, first_line
+from mcore_rl.inference.transfer.buckets import SyncError, first_line
+from mcore_rl.inference.transfer.channels import Meeting
+from mcore_rl.inference.transfer.push import WeightSource, sending_ends
+from mcore_rl.inference.transfer.routes import Peer, find_routes
 from mcore_rl.trainer.remote import RemoteTrainer
 from mcore_rl.utils.logs import log
 from mcore_rl.weight_sync.rank import SendingRank
+
+RECOVERY_SECONDS = 60
+"""After an engine has failed in a push, how long the ranks get to leave it, so that the run can still be saved."""
 
 
 class TrainerWeights(WeightSource):
     def __init__(self, spec: EngineSpec, trainer: RemoteTrainer[SendingRank]) -> None:
         super().__init__(spec)
         self._trainer, self._openings = trainer, count()
+        self._senders: list[Peer] = []
         self.transport = spec.config.transport
         if self.transport == "auto":
             self.transport = ("ipc" if spec.on_gpu else "host") if spec.config.colocate else "broadcast"
 
+    def describe(self) -> str:
+        ways = " and ".join(sorted({route.transport for route in self.routes}, reverse=True))
+        senders = len({route.sender for route in self.routes})
+        return f"Weights reach vLLM by {ways}{f', from {senders} ranks' * (senders > 1)}."
+
     async def open(self, engines: Sequence[Engine]) -> None:
         try:
-            await self._open(engines)
+            failure = await self._open(engines)
         except EXPECTED:
             raise
         except Exception as error:
-            if (self.spec.config.transport, self.transport) != ("auto", "ipc"):
-                cause = first_line(error)
-                raise RunError(f"The {self.transport} transport for weights did not open: {cause}") from None
-            log.warning(f"CUDA IPC does not work here, so weights pass through host memory: {first_line(error)}")
-            self.transport, self._trainer.in_step = "host", True  # opening it involves no collective
+            self._trainer.in_step = False
+            raise RunError(f"The channels for weights did not open: {first_line(error)}") from None
+        if failure and (self.spec.config.transport, self.transport) == ("auto", "ipc"):
+            log.warning(f"CUDA IPC does not work here, so weights pass through host memory: {failure}")
+            self.transport = "host"
             await self.open(engines)
+        elif failure:
+            raise RunError(f"The {self.transport} transport for weights did not open: {failure}")
 
-    async def begin(self) -> None:
-        await self._trainer.all(SendingRank.begin_push)
-
-    async def next_bucket(self) -> dict[str, Any] | None:
-        return (await self._trainer.all(SendingRank.next_bucket))[0]
-
-    async def _open(self, engines: Sequence[Engine]) -> None:
-        trainer, options = self._trainer, {"size": self.bucket_bytes}
-        meeting: dict[str, Any] = {}
-        if self.transport == "broadcast":
-            meeting = {"host": trainer.host, "port": trainer.port, "name": f"push-{next(self._openings)}"}
-            meeting["members"] = 1 + len(engines) * self.spec.config.tp
-        nodes = [slot.node for slot in trainer.slots]
-        ranks = range(len(nodes))
-        senders = {"ipc": ranks, "host": set(map(nodes.index, nodes)), "broadcast": [0]}[self.transport]
-        channels = [(self.transport, options | meeting) if rank in senders else ("none", options) for rank in ranks]
-        await trainer.all(SendingRank.serve, self.spec)
-        offers = {key: own[key] for own in await trainer.each(SendingRank.offer, channels) for key in own}
+    async def transfer(self, engines: Sequence[Engine]) -> None:
+        sending = asyncio.ensure_future(self._trainer.all(SendingRank.send))
         try:
-            accepted = self.accept(engines, self.transport, options | meeting, offers)
-            await asyncio.gather(trainer.all(SendingRank.settle), accepted)
-        finally:
-            await trainer.all(SendingRank.tidy)
+            await asyncio.gather(sending, *(engine.update() for engine in engines))
+        except Exception:
+            if not (await asyncio.wait([sending], timeout=RECOVERY_SECONDS))[0]:
+                self._trainer.in_step = False
+            raise
+        for failure in filter(None, sending.result()):
+            raise SyncError(failure)
+
+    async def _open(self, engines: Sequence[Engine]) -> str | None:
+        trainer = self._trainer
+        self._senders = self._senders or await trainer.all(SendingRank.serve, self.spec)
+        self.routes = find_routes(self._senders, await self.receivers(engines), self.transport)
+        meeting = Meeting(trainer.host, trainer.port, f"push-{next(self._openings)}", self.bucket_bytes)
+        openings = [(meeting, ends) for ends in sending_ends(self.routes, len(self._senders))]
+        offered, accepted = await asyncio.gather(
+            trainer.each(SendingRank.open_channels, openings), self.accept(engines, meeting, self.routes)
+        )
+        return next(filter(None, offered + accepted), None)

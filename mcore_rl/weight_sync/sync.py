@@ -53,7 +53,7 @@ class WeightSync:
 
         loop.wait(sync._start(recipe, checkpoint))
         loop.wait(pool.push(sync.weights))
-        log.info(f"{trainer.kernels}\nWeights reach vLLM by {sync.weights.transport}.")
+        log.info(f"{trainer.kernels}\n{sync.weights.describe()}")
         return sync
 
     @contextmanager

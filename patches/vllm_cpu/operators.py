@@ -103,6 +103,16 @@ def fused_sigmoid_gating_delta_rule_update_cpu(
     return output.transpose(0, 1)
 
 
+def held_experts(gate_up: Tensor, down: Tensor, tokens: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
+    """One rank's part of a MoE layer's output. `chosen` [T, top k] is -1 for the experts of other ranks."""
+    output = torch.zeros(tokens.shape)
+    for expert in chosen[chosen >= 0].unique().tolist():
+        rows, places = torch.nonzero(chosen == expert).T
+        gate, up = functional.linear(tokens[rows], gate_up[expert]).chunk(2, -1)
+        output[rows] += weights[rows, places, None] * functional.linear(functional.silu(gate) * up, down[expert])
+    return output.to(tokens.dtype)
+
+
 def _unit(vectors: Tensor) -> Tensor:
     return vectors * torch.rsqrt(vectors.square().sum(-1, keepdim=True) + 1e-6)
 

@@ -6,6 +6,13 @@ from vllm.platforms.cpu import CpuPlatform
 
 
 class TorchCpuPlatform(CpuPlatform):
+    ranks_on_node = 1
+
+    @classmethod
+    def device_count(cls) -> int:
+        """By this vLLM tells which ranks of an engine share a node."""
+        return cls.ranks_on_node
+
     @classmethod
     def import_kernels(cls) -> None:
         pass

@@ -9,6 +9,7 @@ from vllm.model_executor.models.utils import extract_layer_index
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from . import operators
+from .platform import TorchCpuPlatform
 
 
 class RewindableGenerator(torch.Generator):
@@ -31,8 +32,9 @@ class TorchCpuWorker(CPUWorker):
         for name in filter(lambda name: "cpu" in name, vars(operators)):
             setattr(_custom_ops, name, getattr(operators, name))
         torch.cpu._is_amx_tile_supported = lambda: False
-        self._record_routes()
+        self._mend_experts()
         super().__init__(*arguments, **options)
+        TorchCpuPlatform.ranks_on_node = self.parallel_config.local_world_size
 
     def init_device(self) -> None:
         super().init_device()
@@ -40,13 +42,17 @@ class TorchCpuWorker(CPUWorker):
 
         gpu_model_runner.torch = _TorchWithRewind()
 
-    def _record_routes(self) -> None:
-        """The CPU's experts choose for themselves, past the router that vLLM listens to."""
+    def _mend_experts(self) -> None:
+        """The CPU's experts choose for themselves, past the router that vLLM listens to, and expect to be all there."""
         compute = CPUFusedMOE.forward_torch
 
         def recorded(moe: Any, layer: Any, tokens: Any, weights: Any, chosen: Any, *rest: Any, **options: Any) -> Any:
             if self.model_runner.routed_experts_initialized:
                 self.model_runner.routed_experts_capturer.capture(extract_layer_index(layer.layer_name), chosen)
+            if layer.expert_map is not None:
+                return operators.held_experts(
+                    layer.w13_weight, layer.w2_weight, tokens, weights, layer.expert_map[chosen]
+                )
             return compute(moe, layer, tokens, weights, chosen, *rest, **options)
 
         CPUFusedMOE.forward_torch = recorded

@@ -13,9 +13,9 @@ TENSORS = {
 
 
 def transfer(sent, size=512, spoil=lambda bucket, pieces: pieces):
-    bucket, received = torch.zeros(size, dtype=torch.uint8), []
+    received = []
     unpacker = Unpacker({name: tensor.shape for name, tensor in TENSORS.items()})
-    for pieces in fill(sent, repeat(bucket)):
+    for bucket, pieces in fill(sent, repeat(torch.full((size,), 7, dtype=torch.uint8))):
         received += [(name, tensor.clone()) for name, tensor in unpacker.unpack(bucket, spoil(bucket, pieces))]
     unpacker.finish()
     return received
@@ -60,8 +60,3 @@ def test_swapped_rows_are_caught():
 
     with pytest.raises(SyncError, match="expert was corrupted"):
         transfer(TENSORS.items(), 1 << 16, swap)
-
-
-def test_what_a_bucket_held_before_does_not_reach_its_checksums():
-    manifests = [list(fill(TENSORS.items(), repeat(torch.full((768,), old, dtype=torch.uint8)))) for old in (0, 7)]
-    assert manifests[0] == manifests[1]

@@ -15,6 +15,7 @@ from mcore_rl.data.order import RowOrder
 from mcore_rl.data.sample import Sample
 from mcore_rl.errors import RunError
 from mcore_rl.inference.engine import Sampling
+from mcore_rl.inference.vllm.arguments import renamed
 from mcore_rl.rollout.queue import RolloutQueue
 from mcore_rl.toy.model import toy_config, write_toy
 from mcore_rl.toy.tokenizer import TOKEN_IDS, VOCAB_SIZE
@@ -210,23 +211,24 @@ def test_a_dead_engine_is_replaced_and_its_request_redone(rig):
 
 
 def withhold(rank):
-    whole = rank.trainer.export_weights
-    rank.trainer.export_weights = lambda: (pair for pair in whole() if "2.mlp.experts.3.up" not in pair[0])
+    whole = rank.trainer.weights.gather
+    rank.trainer.weights.gather = lambda *what: (pair for pair in whole(*what) if "2.mlp.experts.3.up" not in pair[0])
 
 
 def corrupt(rank):
-    publish = rank.sender.channel.publish
+    (channel,) = rank.sender.channels
+    publish = channel.publish
 
-    def flipped(slot, data):
+    def flipped(slot, data, message):
         data[0] ^= 1
-        publish(slot, data)
+        return publish(slot, data, message)
 
-    rank.sender.channel.publish = flipped
+    channel.publish = flipped
 
 
 def mend(rank):
-    vars(rank.trainer).pop("export_weights", None)
-    vars(rank.sender.channel).pop("publish", None)
+    vars(rank.trainer.weights).pop("gather", None)
+    vars(*rank.sender.channels).pop("publish", None)
 
 
 @pytest.mark.parametrize(("fault", "message"), [(withhold, r"not arrive.*experts\.3\.up"), (corrupt, "was corrupted")])
@@ -238,11 +240,8 @@ def test_a_faulty_push_is_caught_though_no_weight_has_changed(rig, fault, messag
 
 
 def test_a_name_that_vllm_drops_in_silence_is_caught(rig):
-    import ray
-
     name = "model.layers.1.mlp.experts.2.down_proj.weight"
     misspelt = {name: "model.language_model.layers.1.mlp.experts.99.down_proj.weight"}
-    ray.get(rig.pool.actors[0]._ray.__ray_call__.remote(lambda engine: engine._tensors["renamed"].update(misspelt)))
-    rig.wait(rig.sync.weights.open(rig.pool.engines))
+    rig.wait(rig.pool.engines[0]._expect(renamed(rig.pool.spec) | misspelt))
     with pytest.raises(RunError, match="were not set"):
         rig.sync.push(7)

@@ -1,6 +1,30 @@
 """Two Ray nodes on loopback, until standard input ends. Then it prints how many of them ran actors."""
 
+import os
+import socket
+import subprocess
 import sys
+from contextlib import contextmanager
+
+
+@contextmanager
+def two_nodes(home):
+    """Starts them, and gives their address and the variables with which a process joins."""
+    from mcore_rl.distributed.cluster import LOOPBACK, QUIET
+
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    secret = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(16).hex()}
+    environment = os.environ | QUIET | LOOPBACK | secret | {"HOME": str(home)}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, __file__, str(port)], env=environment, **pipes) as nodes:
+        assert "ready\n" in iter(nodes.stdout.readline, "")
+        try:
+            yield f"127.0.0.1:{port}", secret
+        finally:
+            nodes.communicate("")
+
 
 if __name__ == "__main__":
     import ray

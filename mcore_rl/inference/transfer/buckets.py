@@ -5,7 +5,7 @@ A bucket holds pieces of tensors, each from the start of a row. Its manifest lis
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -25,6 +25,10 @@ class Piece(NamedTuple):
     checksum: int = 0
 
 
+def first_line(error: Exception) -> str:
+    return (str(getattr(error, "cause", error)).strip().splitlines() or [type(error).__name__])[0]
+
+
 def padded(size: int) -> int:
     return size + -size % ROW
 
@@ -42,28 +46,29 @@ def checksums(bucket: torch.Tensor, pieces: Sequence[Piece]) -> list[int]:
     return rows.cumsum(0)[ends.to(bucket.device)].diff(prepend=rows.new_zeros(1)).tolist()
 
 
-def fill(tensors: Iterable[tuple[str, torch.Tensor]], buckets: Iterator[torch.Tensor]) -> Iterator[list[Piece]]:
-    """Fills one of `buckets` after the other, and yields the manifest of each."""
+def fill(
+    tensors: Iterable[tuple[str, torch.Tensor]], buckets: Iterator[torch.Tensor]
+) -> Iterator[tuple[torch.Tensor, list[Piece]]]:
+    """Fills one of `buckets` after the other, and yields each with its manifest."""
 
     def sealed() -> list[Piece]:
         return [piece._replace(checksum=total) for piece, total in zip(pieces, checksums(bucket, pieces), strict=True)]
 
-    bucket, used = next(buckets), 0
+    bucket, used = torch.empty(0), 0
     pieces: list[Piece] = []
     for name, tensor in tensors:
         data, start = tensor.contiguous().view(-1).view(torch.uint8), 0
         while start < len(data):
             if used == len(bucket):
-                yield sealed()
+                if pieces:
+                    yield bucket, sealed()
                 bucket, used, pieces = next(buckets), 0, []
             size = min(len(data) - start, len(bucket) - used)
             bucket[used : used + size] = data[start : start + size]
-            if size % ROW:  # every rank's bucket has to match rank 0's checksums
-                bucket[used + size : used + padded(size)] = 0
             pieces.append(Piece(name, str(tensor.dtype).removeprefix("torch."), start, size))
             used, start = used + padded(size), start + size
     if pieces:
-        yield sealed()
+        yield bucket, sealed()
 
 
 class Unpacker:
@@ -74,9 +79,9 @@ class Unpacker:
         self._missing = set(shapes)
         self._unfinished: dict[str, tuple[torch.Tensor, int]] = {}
 
-    def unpack(self, bucket: torch.Tensor, manifest: Sequence[Sequence[Any]]) -> list[tuple[str, torch.Tensor]]:
+    def unpack(self, bucket: torch.Tensor, pieces: Sequence[Piece]) -> list[tuple[str, torch.Tensor]]:
         """The tensors that this bucket completes. Some are views of it."""
-        pieces, tensors, used = [Piece(*entry) for entry in manifest], [], 0
+        tensors, used = [], 0
         for piece, checksum in zip(pieces, checksums(bucket, pieces), strict=True):
             if checksum != piece.checksum:
                 raise SyncError(f"{piece.name} was corrupted on its way")

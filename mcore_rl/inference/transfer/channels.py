@@ -1,156 +1,208 @@
-"""Weight-transfer channels: the ways in which a bucket gets from a sender to an engine's worker. Each holds one end.
+"""Weight-transfer channels: the ways in which buckets get from a sender to the receivers of one route.
 
-A channel has two slots, so that the trainer fills one while the engines read the other.
+Each process holds its own end. Manifests and acknowledgements travel in a gloo group of the route's ranks.
 """
 
 import os
+import pickle
 import shutil
 import tempfile
+from abc import ABC, abstractmethod
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from mcore_rl.distributed.placement import NODE
+from mcore_rl.distributed.placement import HOST, NODE
+from mcore_rl.inference.transfer.routes import Location
 
 SLOTS = 2
-OUTSIDE_RAY = "driver"
+"""A sender fills one bucket while the receivers read the other."""
 TIMEOUT = timedelta(minutes=10)
+NCCL_CHANNELS = 4
+"""They are enough to fill a network card, and each one costs GPU memory in every communicator."""
 
 
-@dataclass
-class Opening:
-    """What an engine needs to open its end."""
+class Meeting(NamedTuple):
+    """The store at which all ends meet, a name that is new in it, and the bytes of a bucket."""
 
+    host: str
+    port: int
+    name: str
+    size: int
+
+    def connect(self) -> dist.Store:
+        return dist.PrefixStore(self.name, dist.TCPStore(self.host, self.port, timeout=TIMEOUT))
+
+
+class End(NamedTuple):
+    route: int
     transport: str
-    options: dict[str, Any]
-    offers: dict[str, Any]
-    first_rank: int
+    member: int
+    """0 is the sender."""
+    members: int
 
 
-class Channel:
-    """This base class moves nothing."""
+def locate(device: torch.device) -> Location:
+    """Returns where this process is, which runs in a placement slot."""
+    gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
+    return Location(os.environ[NODE], gpu, os.environ[HOST])
+
+
+class Buffers:
+    """The buckets [SLOTS, size] that all channels of one process use."""
 
     def __init__(self, size: int, device: torch.device) -> None:
         self.size, self.device = size, device
+        self.shared: torch.Tensor | None = None
+        """Set once another process may have mapped the buckets, which then stay."""
+        self.file: HostFile | None = None
 
-    def offer(self) -> dict[str, Any]:
-        """Open the sending end. The offers of all senders, merged, go to `accept`."""
-        return {}
-
-    def accept(self, offers: dict[str, Any], rank: int) -> None:
-        """Open the receiving end. Receivers are numbered from 1."""
-
-    def settle(self) -> None:
-        """What the sender does while the receivers accept."""
-
-    def tidy(self) -> None:
-        """What the sender does once they have."""
-
-    def buckets(self) -> torch.Tensor:
-        """[SLOTS, size] on the device, for the length of one update."""
+    def on_device(self) -> torch.Tensor:
+        if self.shared is not None:
+            return self.shared
         return torch.empty(SLOTS, self.size, dtype=torch.uint8, device=self.device)
 
-    def publish(self, slot: int, data: torch.Tensor) -> None:
-        """Make the filled part of a bucket ready for the receivers."""
+    def scratch(self, size: int) -> torch.Tensor:
+        """It takes a whole bucket, so that torch's allocator keeps one block and not one of each size."""
+        return torch.empty(self.size, dtype=torch.uint8, device=self.device)[:size]
 
-    def fetch(self, slot: int, data: torch.Tensor) -> None:
-        """Make the receiver's `data` equal what was published."""
-
-    def wait(self) -> None:
+    def synchronize(self) -> None:
         if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
+            torch.cuda.current_stream(self.device).synchronize()
+
+
+class HostFile:
+    """Buckets in a file that several processes of a node map. Without a path it makes a new one."""
+
+    _pinned = False
+
+    def __init__(self, size: int, device: torch.device, path: str | None = None) -> None:
+        if path is None:
+            roomy = os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > 2 * SLOTS * size
+            handle, path = tempfile.mkstemp(prefix="mcore-rl-", dir="/dev/shm" if roomy else None)
+            os.posix_fallocate(handle, 0, SLOTS * size)  # so that the node's next sender sees what room is left
+            os.close(handle)
+        elif not os.path.exists(path):
+            raise FileNotFoundError(f"the engine does not see the trainer's {path}")
+        self.path, self.slots = path, torch.from_file(path, True, SLOTS * size, dtype=torch.uint8).view(SLOTS, -1)
+        if device.type == "cuda":
+            self._pinned = int(torch.cuda.cudart().cudaHostRegister(self.slots.data_ptr(), SLOTS * size, 0)) == 0
+            with suppress(RuntimeError):  # a refusal only costs speed, but the next launch would report it
+                torch.ones(1, device=device)
+
+    def __del__(self) -> None:
+        if self._pinned and torch:  # which is None while Python shuts down
+            torch.cuda.cudart().cudaHostUnregister(self.slots.data_ptr())
+
+
+class Channel(ABC):
+    """Making one waits for all of its ends. So does everything after, but for the sender's calls that return work."""
+
+    def __init__(self, end: End, store: dist.Store, host: str, buffers: Buffers) -> None:
+        self._buffers = buffers
+        gloo: Any = dist.ProcessGroupGloo
+        options = gloo._Options()
+        options._devices, options._timeout, options._threads = [gloo.create_device(hostname=host)], TIMEOUT, 1
+        self._control = gloo(dist.PrefixStore(f"{end.route}/control", store), end.member, end.members, options)
+
+    def announce(self, message: Any) -> list[dist.Work]:
+        text = torch.frombuffer(bytearray(pickle.dumps(message)), dtype=torch.uint8)
+        return [self._control.broadcast(part, 0) for part in (torch.tensor([len(text)]), text)]
+
+    def listen(self) -> Any:
+        self._control.broadcast(length := torch.zeros(1, dtype=torch.int64), 0).wait()
+        self._control.broadcast(text := torch.empty(int(length), dtype=torch.uint8), 0).wait()
+        return pickle.loads(text.numpy().tobytes())
+
+    def acknowledge(self) -> dist.Work:
+        """The work ends when all ends have called this."""
+        return self._control.allreduce(torch.zeros(1, dtype=torch.int32))
+
+    def offer(self) -> Any:
+        """Returns what the receivers have to `accept`."""
+        return None
+
+    def accept(self, offer: Any) -> None:  # noqa: B027
+        pass
+
+    @abstractmethod
+    def publish(self, slot: int, data: torch.Tensor, message: Any) -> list[dist.Work]:
+        """Passes on the filled part of a bucket with its message. The slot is in use until the work has ended."""
+
+    @abstractmethod
+    def fetch(self, slot: int, size: int) -> torch.Tensor:
+        """Returns what was published, on the device. It is valid until `acknowledge`."""
+
+    def close(self) -> None:  # noqa: B027
+        pass
 
 
 class CudaIpc(Channel):
     """Both processes map the same memory of their GPU."""
 
-    def offer(self) -> dict[str, Any]:
-        self._shared = super().buckets()
-        return {self._gpu: self._shared.untyped_storage()._share_cuda_()[1:]}
+    def offer(self) -> Any:
+        self._buffers.shared = self._buffers.on_device()
+        return self._buffers.shared.untyped_storage()._share_cuda_()[1:]
 
-    def accept(self, offers: dict[str, Any], rank: int) -> None:
-        storage = torch.UntypedStorage._new_shared_cuda(self.device.index, *offers[self._gpu])
-        self._shared = torch.empty(0, dtype=torch.uint8, device=self.device).set_(
-            storage, 0, (SLOTS, self.size), (self.size, 1)
-        )
+    def accept(self, offer: Any) -> None:
+        size, device = self._buffers.size, self._buffers.device
+        storage = torch.UntypedStorage._new_shared_cuda(device.index, *offer)
+        self._slots = torch.empty(0, dtype=torch.uint8, device=device).set_(storage, 0, (SLOTS, size), (size, 1))
 
-    def buckets(self) -> torch.Tensor:
-        return self._shared
+    def publish(self, slot: int, data: torch.Tensor, message: Any) -> list[dist.Work]:
+        self._buffers.synchronize()
+        return [*self.announce(message), self.acknowledge()]
 
-    @property
-    def _gpu(self) -> str:
-        return str(torch.cuda.get_device_properties(self.device).uuid)
+    def fetch(self, slot: int, size: int) -> torch.Tensor:
+        return self._slots[slot, :size]
 
 
 class HostMemory(Channel):
-    """The processes of a node map one file, which loses its name as soon as they all have."""
+    """The receivers map a file of the sender's."""
 
-    _pinned = False
+    def offer(self) -> Any:
+        self._file = self._buffers.file = self._buffers.file or HostFile(self._buffers.size, self._buffers.device)
+        return self._file.path
 
-    def offer(self) -> dict[str, Any]:
-        roomy = os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > 2 * SLOTS * self.size
-        handle, self._path = tempfile.mkstemp(prefix="mcore-rl-", dir="/dev/shm" if roomy else None)
-        os.close(handle)
-        self._map(self._path)
-        return {os.environ.get(NODE, OUTSIDE_RAY): self._path}
+    def accept(self, offer: Any) -> None:
+        self._file = HostFile(self._buffers.size, self._buffers.device, offer)
 
-    def accept(self, offers: dict[str, Any], rank: int) -> None:
-        if not os.path.exists(path := offers.get(os.environ[NODE]) or offers[OUTSIDE_RAY]):
-            raise FileNotFoundError("the engine is on another machine than the weights")
-        self._map(path)
+    def publish(self, slot: int, data: torch.Tensor, message: Any) -> list[dist.Work]:
+        self._file.slots[slot, : len(data)] = data
+        return [*self.announce(message), self.acknowledge()]
 
-    def tidy(self) -> None:
-        os.unlink(self._path)
-
-    def publish(self, slot: int, data: torch.Tensor) -> None:
-        self._shared[slot, : len(data)] = data
-
-    def fetch(self, slot: int, data: torch.Tensor) -> None:
-        data.copy_(self._shared[slot, : len(data)])
-
-    def _map(self, path: str) -> None:
-        self._shared = torch.from_file(path, True, SLOTS * self.size, dtype=torch.uint8).view(SLOTS, -1)
-        if self.device.type == "cuda":
-            self._pinned = int(torch.cuda.cudart().cudaHostRegister(self._shared.data_ptr(), SLOTS * self.size, 0)) == 0
-            with suppress(RuntimeError):  # a refusal only costs speed, but the next launch would report it
-                torch.ones(1, device=self.device)
-
-    def __del__(self) -> None:
-        if self._pinned and torch:  # which is None while Python shuts down
-            torch.cuda.cudart().cudaHostUnregister(self._shared.data_ptr())
+    def fetch(self, slot: int, size: int) -> torch.Tensor:
+        return self._buffers.scratch(size).copy_(self._file.slots[slot, :size])
 
 
 class Broadcast(Channel):
-    """Trainer rank 0 and all workers form a group of their own: NCCL between GPUs, gloo on CPU."""
+    """The route's ranks have an NCCL communicator of their own. On a CPU they use gloo."""
 
-    def __init__(self, size: int, device: torch.device, host: str, port: int, name: str, members: int) -> None:
-        super().__init__(size, device)
-        self._store = dist.PrefixStore(name, dist.TCPStore(host, port, timeout=TIMEOUT))
-        self._members = members
-        self._pending: dict[int, Any] = {}
+    def __init__(self, end: End, store: dist.Store, host: str, buffers: Buffers) -> None:
+        super().__init__(end, store, host, buffers)
+        self._data = self._control
+        if buffers.device.type == "cuda":
+            options: Any = dist.ProcessGroupNCCL.Options()
+            options._timeout, options.config.max_ctas = TIMEOUT, NCCL_CHANNELS
+            store = dist.PrefixStore(f"{end.route}/data", store)
+            self._data = dist.ProcessGroupNCCL(store, end.member, end.members, options)
+            self.fetch(0, 1)  # NCCL connects, and blocks, at its first use
+            buffers.synchronize()
 
-    def accept(self, offers: dict[str, Any], rank: int) -> None:
-        kind: Any = dist.ProcessGroupNCCL if self.device.type == "cuda" else dist.ProcessGroupGloo
-        self._group = kind(self._store, rank, self._members, TIMEOUT)
-        self.fetch(0, torch.zeros(1, device=self.device))  # NCCL connects, and blocks, at its first use
+    def publish(self, slot: int, data: torch.Tensor, message: Any) -> list[dist.Work]:
+        told, sent = self.announce(message), self._data.broadcast(data, 0)
+        return [*told, self.acknowledge(), sent]  # gloo comes first, as only it reports a receiver's death
 
-    def settle(self) -> None:
-        self.accept({}, 0)
+    def fetch(self, slot: int, size: int) -> torch.Tensor:
+        self._data.broadcast(data := self._buffers.scratch(size), 0).wait()
+        return data
 
-    def publish(self, slot: int, data: torch.Tensor) -> None:
-        self._pending[slot] = self._group.broadcast(data, 0)
-
-    def fetch(self, slot: int, data: torch.Tensor) -> None:
-        self._group.broadcast(data, 0).wait()
-
-    def wait(self) -> None:
-        """Not for the whole device: a broadcast only ends once the receivers, who are told afterwards, join it."""
-        if self.device.type == "cuda":
-            torch.cuda.current_stream().synchronize()
+    def close(self) -> None:
+        if self._data is not self._control:
+            self._data.abort()  # a shutdown would wait for a peer that may be dead
 
 
-CHANNELS: dict[str, Any] = {"none": Channel, "ipc": CudaIpc, "host": HostMemory, "broadcast": Broadcast}
+CHANNELS: dict[str, type[Channel]] = {"ipc": CudaIpc, "host": HostMemory, "broadcast": Broadcast}

@@ -1,8 +1,8 @@
 """Weights that the engines read from a model's own files, in any of its formats, with an adapter merged in."""
 
+import asyncio
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -16,16 +16,13 @@ from mcore_rl.inference.transfer.push import WeightSource
 class FileWeights(WeightSource):
     def __init__(self, spec: EngineSpec, model: Path, adapter: Path | None) -> None:
         super().__init__(spec)
-        self._files = {"model": str(model), "adapter": adapter and str(adapter)}
+        self._files = str(model), str(adapter) if adapter else None
 
     async def open(self, engines: Sequence[Engine]) -> None:
-        await self.accept(engines, "none", {"size": 0}, {})
+        """There are no channels."""
 
-    async def begin(self) -> None:
-        self._buckets = iter([{"files": self._files}])
-
-    async def next_bucket(self) -> dict[str, Any] | None:
-        return next(self._buckets, None)
+    async def transfer(self, engines: Sequence[Engine]) -> None:
+        await asyncio.gather(*(engine.update(self._files) for engine in engines))
 
 
 def read_tensors(names: Iterable[str], model: str, adapter: str | None) -> Iterator[tuple[str, torch.Tensor]]:

@@ -1,16 +1,20 @@
 """Weights from an object in this process, such as a `Trainer`. They pass through host memory."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Protocol
+import asyncio
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Protocol
 
 import torch
 
 from mcore_rl.bridges.source import PARTS
+from mcore_rl.distributed.network import interface_of, serve_store
 from mcore_rl.errors import RunError
 from mcore_rl.inference.engine import Engine, EngineSpec
+from mcore_rl.inference.transfer.channels import Meeting
 from mcore_rl.inference.transfer.files import whole_tensor
-from mcore_rl.inference.transfer.push import WeightSource, first_line
-from mcore_rl.inference.transfer.sender import BucketSender
+from mcore_rl.inference.transfer.push import WeightSource, sending_ends
+from mcore_rl.inference.transfer.routes import Location, Peer, Share, find_routes
+from mcore_rl.inference.transfer.sender import Sender
 
 
 class HasWeights(Protocol):
@@ -23,39 +27,49 @@ class HasWeights(Protocol):
 class ServedTensors:
     """Gives what the engines serve: the trained tensors, and an untrained vision tower or MTP head from the files."""
 
-    def __init__(self, spec: EngineSpec) -> None:
-        self._spec = spec
+    def __init__(self, spec: EngineSpec, device: torch.device) -> None:
+        self._spec, self._device = spec, device
+        self.parts = sorted(name for name in spec.shapes if name.startswith(PARTS))
         self._untrained: dict[str, torch.Tensor] = {}
 
-    def of(self, model: HasWeights) -> Iterator[tuple[str, torch.Tensor]]:
-        parts = {name for name in self._spec.shapes if name.startswith(PARTS)}
-        for name, tensor in model.export_weights():
+    def of(
+        self, trained: Iterable[tuple[str, torch.Tensor]], sends: Callable[[str], bool]
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """Only the untrained tensors that this process `sends` are read."""
+        parts = set(self.parts)
+        for name, tensor in trained:
             if name in parts or not name.startswith(PARTS):
                 parts.discard(name)
                 yield name, tensor
-        for name in sorted(parts):  # sleep discards these too
+        for name in filter(sends, sorted(parts)):  # sleep discards these too
             if name not in self._untrained:
                 self._untrained[name] = whole_tensor(self._spec.source, name)
-            yield name, self._untrained[name].to(model.device)
+            yield name, self._untrained[name].to(self._device)
 
 
 class LocalWeights(WeightSource):
     def __init__(self, spec: EngineSpec, model: HasWeights) -> None:
         super().__init__(spec)
-        self.model, self._tensors = model, ServedTensors(spec)
+        self.model, self._tensors = model, ServedTensors(spec, model.device)
 
     async def open(self, engines: Sequence[Engine]) -> None:
-        options = {"size": self.bucket_bytes}
-        self._sender = BucketSender("host", options, self.model.device)
+        receivers, here = await self.receivers(engines), Location("", "")
+        if not all(interface_of(peer.location.host) for peer in receivers):
+            raise RunError("The channel for weights did not open: an engine is on another machine than the weights.")
+        host, receivers = receivers[0].location.host, [peer._replace(location=here) for peer in receivers]
+        routes = find_routes([Peer(here, Share.of(self.spec.shapes))], receivers, "host")
+        self._store, self._sender = serve_store(host), Sender(self.model.device, host)
+        meeting = Meeting(host, self._store.port, "push", self.bucket_bytes)
+        accepted = self.accept(engines, meeting, routes)
+        for failure in filter(None, [self._sender.open(meeting, *sending_ends(routes, 1)), *await accepted]):
+            raise RunError(f"The channel for weights did not open: {failure}")
+
+    async def transfer(self, engines: Sequence[Engine]) -> None:
+        tensors = self._tensors.of(self.model.export_weights(), self._sender.sends)
+        updates = [engine.update() for engine in engines]
         try:
-            await self.accept(engines, "host", options, self._sender.channel.offer())
-        except Exception as error:
-            raise RunError(f"The channel for weights did not open: {first_line(error)}") from None
+            self._sender.send(tensors)
         finally:
-            self._sender.channel.tidy()
-
-    async def begin(self) -> None:
-        self._sender.begin(self._tensors.of(self.model))
-
-    async def next_bucket(self) -> dict[str, Any] | None:
-        return self._sender.next_bucket()
+            results = await asyncio.gather(*updates, return_exceptions=True)
+        for failure in filter(None, results):
+            raise failure

@@ -1,16 +1,17 @@
-"""One update of all engines, from wherever the weights are."""
+"""One update of all engines, from wherever the weights are. The driver starts it and waits, and carries nothing."""
 
 import asyncio
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Sequence
-from dataclasses import asdict
 from typing import Any
 
 from mcore_rl.errors import EXPECTED, RunError
 from mcore_rl.inference.engine import Engine, EngineSpec
-from mcore_rl.inference.transfer.buckets import padded
-from mcore_rl.inference.transfer.channels import SLOTS, Opening
+from mcore_rl.inference.layout import shares
+from mcore_rl.inference.transfer.buckets import first_line, padded
+from mcore_rl.inference.transfer.channels import SLOTS, End, Meeting
+from mcore_rl.inference.transfer.routes import Peer, Route, Share
 
 
 class WeightSource(ABC):
@@ -21,37 +22,46 @@ class WeightSource(ABC):
 
     @abstractmethod
     async def open(self, engines: Sequence[Engine]) -> None:
-        """Opens a channel to the engines. It is called again when one has been replaced."""
+        """Opens channels to the engines. It is called again when one has been replaced."""
 
     @abstractmethod
-    async def begin(self) -> None: ...
-
-    @abstractmethod
-    async def next_bucket(self) -> dict[str, Any] | None: ...
+    async def transfer(self, engines: Sequence[Engine]) -> None:
+        """Has each engine `update`, and sends what that waits for."""
 
     async def push(self, engines: Sequence[Engine]) -> None:
-        """One bucket is filled while the engines read the one before."""
-        await self.begin()
-        bucket, _ = await asyncio.gather(self.next_bucket(), _all([engine.begin_update() for engine in engines]))
-        while bucket:
-            bucket, _ = await asyncio.gather(self.next_bucket(), _all([engine.update(bucket) for engine in engines]))
-        await _all([engine.finish_update() for engine in engines])
+        try:
+            await asyncio.gather(*(engine.begin_update() for engine in engines))
+            await self.transfer(engines)
+            await asyncio.gather(*(engine.finish_update() for engine in engines))
+        except EXPECTED:
+            raise
+        except Exception as error:
+            raise RunError(f"The weights did not reach an engine intact: {first_line(error)}") from None
 
-    async def accept(
-        self, engines: Sequence[Engine], transport: str, options: dict[str, Any], offers: dict[str, Any]
-    ) -> None:
-        openings = [Opening(transport, options, offers, 1 + at * self.spec.config.tp) for at in range(len(engines))]
-        await asyncio.gather(*(one.open_channel(asdict(own)) for one, own in zip(engines, openings, strict=True)))
+    async def receivers(self, engines: Sequence[Engine]) -> list[Peer]:
+        """Returns the ranks of one engine after the other."""
+        held = shares(self.spec.config, self.spec.source.model)
+        located = await asyncio.gather(*(engine.locate() for engine in engines))
+        return [Peer(*rank) for locations in located for rank in zip(locations, held, strict=True)]
+
+    def accept(self, engines: Sequence[Engine], meeting: Meeting, routes: Sequence[Route]) -> Awaitable[list[Any]]:
+        """Has the engines open their ends. The result has the reason of each that could not."""
+        ranks = self.spec.config.ranks
+        ends = receiving_ends(routes, len(engines) * ranks)
+        starts = zip(engines, range(0, len(ends), ranks), strict=True)
+        return asyncio.gather(*(engine.open_channels(meeting, ends[at : at + ranks]) for engine, at in starts))
 
 
-def first_line(error: Exception) -> str:
-    return (str(getattr(error, "cause", error)).strip().splitlines() or [type(error).__name__])[0]
+def receiving_ends(routes: Sequence[Route], receivers: int) -> list[list[End]]:
+    ends: list[list[End]] = [[] for _ in range(receivers)]
+    for number, route in enumerate(routes):
+        for member, receiver in enumerate(route.receivers, 1):
+            ends[receiver].append(End(number, route.transport, member, 1 + len(route.receivers)))
+    return ends
 
 
-async def _all(calls: Sequence[Awaitable[None]]) -> None:
-    try:
-        await asyncio.gather(*calls)
-    except EXPECTED:
-        raise
-    except Exception as error:
-        raise RunError(f"The weights did not reach an engine intact: {first_line(error)}") from None
+def sending_ends(routes: Sequence[Route], senders: int) -> list[list[tuple[End, Share]]]:
+    ends: list[list[tuple[End, Share]]] = [[] for _ in range(senders)]
+    for number, route in enumerate(routes):
+        ends[route.sender].append((End(number, route.transport, 0, 1 + len(route.receivers)), route.share))
+    return ends

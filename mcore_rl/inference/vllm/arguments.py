@@ -15,7 +15,9 @@ MULTIMODAL = {"qwen3_5": "Qwen3_5ForConditionalGeneration", "qwen3_5_moe": "Qwen
 FIXED = (
     *("model", "load_format", "quantization", "logprobs_mode", "generation_config", "speculative_config"),
     *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "worker_cls", "weight_transfer_config"),
+    *("nnodes", "node_rank", "master_addr", "master_port"),
 )
+EXPERT_PLACEMENT = ("enable_expert_parallel", "expert_placement_strategy", "enable_eplb")
 SINGLE_STEP = ("async_scheduling", "scheduler_cls", "logits_processors")
 """Arguments that only vLLM's own decoding serves."""
 CPU_CACHE_BYTES = 2**28
@@ -39,7 +41,7 @@ def renamed(spec: EngineSpec) -> dict[str, str]:
 def obstacle(spec: EngineSpec) -> str | None:
     """Names the setting, if there is one, that rules out the multi-step decoding which the recipe asks for."""
     config = spec.config
-    causes = ["rollout.draft_tokens"] * bool(config.draft_tokens)
+    causes = ["rollout.draft_tokens"] * bool(config.draft_tokens) + ["rollout.pp"] * (config.pp > 1)
     causes += [f"rollout.engine_args.{name}" for name in SINGLE_STEP if config.engine_args.get(name)]
     causes += ["cascade attention"] * (config.engine_args.get("disable_cascade_attn") is False)
     return causes[0] if causes and config.decode_steps > 1 else None
@@ -63,6 +65,8 @@ def engine_arguments(spec: EngineSpec, folder: Path) -> dict[str, Any]:
         "max_num_seqs": config.max_sequences,
         "max_num_batched_tokens": max(8192 if spec.on_gpu else 1024, config.max_sequences),
         "tensor_parallel_size": config.tp,
+        "pipeline_parallel_size": config.pp,
+        "enable_expert_parallel": config.expert_parallel,
         "enable_return_routed_experts": spec.return_routes,
         "enforce_eager": not (spec.on_gpu and config.cuda_graphs),
         "disable_log_stats": True,
@@ -70,8 +74,10 @@ def engine_arguments(spec: EngineSpec, folder: Path) -> dict[str, Any]:
     }
     if recurrent:
         arguments |= {"mamba_ssm_cache_dtype": "float32", "gdn_prefill_backend": "triton"}
-    if config.tp > 1:
+    if config.ranks > 1:
         arguments["distributed_executor_backend"] = "mp"
+    if config.pp > 1:
+        arguments["async_scheduling"] = False  # the stages overlap batches without it, and the runner lacks it there
     if spec.on_gpu:
         # The other MoE backends rearrange their weights after loading, which an update in place would undo.
         arguments |= {"gpu_memory_utilization": config.gpu_memory, "moe_backend": "triton"}

@@ -1,29 +1,29 @@
 """One vLLM engine: tokens in, tokens out."""
 
 import asyncio
-import fcntl
 import os
-import tempfile
-from collections.abc import Sequence
+import sys
+from collections.abc import Awaitable, Sequence
+from dataclasses import asdict
 from itertools import count
-from multiprocessing import resource_tracker
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mcore_rl.data.images import reopen
 from mcore_rl.data.sample import ImageSpan
-from mcore_rl.distributed.handle import ActorDied
-from mcore_rl.distributed.placement import Slot
+from mcore_rl.distributed.handle import Actor, ActorDied
+from mcore_rl.distributed.network import serve_store
+from mcore_rl.distributed.placement import HOST, Slot
 from mcore_rl.errors import UserError
 from mcore_rl.inference.engine import Completion, EngineSpec, Sampling
-from mcore_rl.inference.vllm.arguments import FIXED, decode_steps, engine_arguments, obstacle, renamed, write_folder
-from mcore_rl.inference.vllm.environment import DECODE_STEPS, ENVIRONMENT, GATE, MEETING, OWNER
+from mcore_rl.inference.layout import shares
+from mcore_rl.inference.transfer.buckets import SyncError, first_line
+from mcore_rl.inference.transfer.channels import End, Meeting
+from mcore_rl.inference.transfer.routes import Location
+from mcore_rl.inference.vllm.arguments import EXPERT_PLACEMENT, FIXED, decode_steps, obstacle, renamed
+from mcore_rl.inference.vllm.host import Follower, Host, Span
 from mcore_rl.recipe import RolloutConfig
-from mcore_rl.utils.processes import deaf_children, kill_descendants
-
-TRANSFER = "mcore_rl"
 
 
 class DraftCounter:
@@ -41,60 +41,43 @@ class DraftCounter:
     log_engine_initialized = record_sleep_state = log
 
 
-class VllmEngine:
+class VllmEngine(Host):
     """Meets the `Engine` protocol, which says what each method does."""
 
     def __init__(self, on_gpu: bool, followers: Sequence[Slot] = ()) -> None:
-        self._asleep = False
-        self._has_weights = asyncio.Event()
-        self._folder = tempfile.TemporaryDirectory(prefix="mcore-rl-")
-        os.environ |= ENVIRONMENT | os.environ | {OWNER: str(os.getpid()), MEETING: f"{self._folder.name}/store"}
-        for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):  # expandable segments break sleep mode
-            os.environ.pop(name, None)
-        if not on_gpu:
-            from mcore_rl.patches import vllm_cpu
-
-            vllm_cpu.apply()
-        import vllm.v1.engine.async_llm  # noqa: F401
+        self._followers = [Actor(slot, Follower, on_gpu) for slot in followers]  # Ray ends them with this process
+        super().__init__(on_gpu, spans_nodes=bool(followers))
+        self._asleep, self._has_weights = False, asyncio.Event()
+        self._drafts, self._requests = DraftCounter(), count()
+        self._watches: list[asyncio.Task[None]] = []
 
     @staticmethod
     def check_settings(config: RolloutConfig) -> None:
         if fixed := [name for name in FIXED if name in config.engine_args]:
             raise UserError(f"rollout.engine_args may not set {fixed[0]}: the sampler has to equal the trainer.")
+        if config.expert_parallel and (fixed := [name for name in EXPERT_PLACEMENT if name in config.engine_args]):
+            raise UserError(f"rollout.engine_args may not set {fixed[0]}: rollout.expert_parallel places the experts.")
         if config.temperature > 2:
             raise UserError(f"rollout.temperature is {config.temperature}, and vLLM takes at most 2.")
 
     async def prepare(self, spec: EngineSpec, seed: int) -> None:
-        self._spec, self._gate = spec, Path(self._folder.name, "gate").open("w")  # noqa: SIM115
-        fcntl.flock(self._gate, fcntl.LOCK_EX)
-        os.environ |= {GATE: self._gate.name, DECODE_STEPS: str(decode_steps(spec))}
-        os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"  # our runner and patches build on the first
-        self._booting = asyncio.create_task(asyncio.to_thread(self._boot, spec, seed))
+        self._spec, span = spec, None
+        if self._followers:
+            self._store = serve_store(os.environ[HOST])
+            span = Span(1 + len(self._followers), 0, os.environ[HOST], self._store.port)
+            for node, follower in enumerate(self._followers, 1):
+                running = follower.remote.run(spec, seed, span._replace(node_rank=node))
+                self._watches.append(asyncio.create_task(self._end_with(running)))
+        self._begin_boot(spec, seed, span)
 
     async def start(self) -> str | None:
         self._gate.close()
-        await self._booting
+        await asyncio.gather(self._booting, *(follower.remote.start() for follower in self._followers))
+        await self._expect(renamed(self._spec))
         cause = obstacle(self._spec)
         if decode_steps(self._spec) > 1 and (unfit := (await self._llm.collective_rpc("unfit_backends"))[0]):
             cause = f"vLLM's {' and '.join(unfit)} attention"
         return cause and f"Multi-step decoding does not work with {cause}, so vLLM decodes a token at a time."
-
-    def _boot(self, spec: EngineSpec, seed: int) -> None:
-        from vllm import AsyncEngineArgs
-        from vllm.config import WeightTransferConfig
-        from vllm.v1.engine.async_llm import AsyncLLM
-
-        write_folder(spec, folder := Path(self._folder.name, "model"))
-        arguments = {"seed": seed} | engine_arguments(spec, folder)
-        arguments["worker_cls"] = "mcore_rl.inference.vllm.worker.Worker"
-        arguments["weight_transfer_config"] = WeightTransferConfig(TRANSFER)
-        self._drafts, self._requests = DraftCounter(), count()
-        self._tensors = {"shapes": spec.shapes, "renamed": renamed(spec)}
-        loggers = [lambda *_: self._drafts] if spec.config.draft_tokens else None
-        with deaf_children():  # starting it unblocks the signals, so that is done apart
-            resource_tracker.ensure_running()
-        with deaf_children():
-            self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments), stat_loggers=loggers)
 
     async def generate(self, prompt: list[int], sampling: Sampling, images: Sequence[ImageSpan]) -> Completion:
         await self._has_weights.wait()
@@ -145,10 +128,11 @@ class VllmEngine:
         await self._llm.sleep(level=2)
         self._asleep = True
 
-    async def open_channel(self, opening: dict[str, Any]) -> None:
-        from vllm.distributed.weight_transfer.base import WeightTransferInitRequest
+    async def locate(self) -> list[Location]:
+        return [Location(*fields) for fields in await self._llm.collective_rpc("locate")]
 
-        await self._llm.init_weight_transfer_engine(WeightTransferInitRequest(self._tensors | opening))
+    async def open_channels(self, meeting: Meeting, ends: list[list[End]]) -> str | None:
+        return next(filter(None, await self._llm.collective_rpc("open_channels", args=(meeting, ends))), None)
 
     async def begin_update(self) -> None:
         if self._asleep:
@@ -159,22 +143,41 @@ class VllmEngine:
             await self._llm.pause_generation(mode="keep", clear_cache=False)
             if not await self._llm.reset_prefix_cache(reset_running_requests=True):
                 raise RuntimeError("vLLM did not clear its prefix cache")
-        await self._llm.start_weight_update()
 
-    async def update(self, bucket: dict[str, Any]) -> None:
-        from vllm.distributed.weight_transfer.base import WeightTransferUpdateRequest
-
-        await self._llm.update_weights(WeightTransferUpdateRequest(bucket))
+    async def update(self, files: tuple[str, str | None] | None = None) -> None:
+        for failure in filter(None, await self._llm.collective_rpc("take_update", args=(files,))):
+            raise SyncError(failure)
 
     async def finish_update(self) -> None:
-        await self._llm.finish_weight_update()
         await self._llm.reset_encoder_cache()
         await (self._llm.wake_up(["kv_cache"]) if self._asleep else self._llm.resume_generation())
         self._asleep = False
         self._has_weights.set()
 
     async def close(self) -> None:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # vLLM would report the end of its core as a failure
-        os.dup2(2, 1)
-        kill_descendants()  # they do not hear the SIGTERM of vLLM's own shutdown
-        self._folder.cleanup()
+        for watch in self._watches:
+            watch.cancel()
+        closed = [follower.remote.close() for follower in self._followers]
+        await super().close()
+        await asyncio.gather(*closed, return_exceptions=True)
+
+    def _launch(self, arguments: Any) -> None:
+        from vllm.v1.engine.async_llm import AsyncLLM
+
+        loggers = [lambda *_: self._drafts] if self._spec.config.draft_tokens else None
+        self._llm = AsyncLLM.from_engine_args(arguments, stat_loggers=loggers)
+
+    async def _expect(self, names: dict[str, str]) -> None:
+        """Tells each rank the tensors that an update has to bring it, and vLLM's `names` for them."""
+        held = [asdict(share) for share in shares(self._spec.config, self._spec.source.model)]
+        await self._llm.collective_rpc("expect", args=(held, self._spec.shapes, names))
+
+    async def _end_with(self, follower: Awaitable[None]) -> None:
+        """vLLM does not watch its ranks on other nodes, and would wait for a dead one."""
+        try:
+            await follower
+            cause = "one of its ranks ended"
+        except Exception as error:
+            cause = first_line(error)
+        print(f"The engine has lost a node: {cause}", file=sys.stderr, flush=True)
+        os._exit(1)

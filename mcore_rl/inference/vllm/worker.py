@@ -5,12 +5,14 @@ import os
 from typing import Any
 
 import torch
-from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.platforms import current_platform
 
-from mcore_rl.inference.vllm.engine import TRANSFER
+from mcore_rl.inference.transfer.buckets import first_line
+from mcore_rl.inference.transfer.channels import End, Meeting, locate
+from mcore_rl.inference.transfer.receiver import Receiver
+from mcore_rl.inference.transfer.routes import Location, Share
 from mcore_rl.inference.vllm.environment import DECODE_STEPS, GATE, MEETING, OWNER
-from mcore_rl.inference.vllm.receiver import Receiver
+from mcore_rl.inference.vllm.loader import Loader
 from mcore_rl.inference.vllm.runner import MultiStepRunner
 from mcore_rl.patches import fresh_states, parallel_autotuning
 from mcore_rl.utils.processes import exit_with
@@ -27,10 +29,11 @@ OUTSIDE_TORCH = 2**30
 
 
 class Worker(Base):
+    """Its calls for updates return their failures: after an exception, vLLM leaves the other ranks' answers unread."""
+
     def __init__(self, **options: Any) -> None:
-        WeightTransferEngineFactory.register_engine(TRANSFER, Receiver)
         exit_with(int(os.environ[OWNER]))  # a killed actor cannot stop its children, which would keep the GPU
-        # vLLM's ranks would meet at a TCP store, which listens on every interface whatever its address.
+        # On one node, vLLM's ranks would meet at a TCP store, which listens on every interface whatever its address.
         super().__init__(**options | {"distributed_init_method": f"file://{os.environ[MEETING]}"})
 
     def init_device(self) -> None:
@@ -57,10 +60,9 @@ class Worker(Base):
 
     def load_model(self, **options: Any) -> None:
         super().load_model(**options)
-        self._mtp_buffers = []
-        if self.vllm_config.speculative_config:
-            head = self.weight_transfer_engine.mtp_head = self.model_runner.drafter.model
-            self._mtp_buffers = [(buffer, buffer.cpu()) for buffer in head.buffers()]
+        self._receiver = Receiver(self.device)
+        self._mtp_head = self.model_runner.drafter.model if self.vllm_config.speculative_config else None
+        self._mtp_buffers = [(buffer, buffer.cpu()) for buffer in self._mtp_head.buffers()] if self._mtp_head else []
 
     def wake_up(self, tags: list[str] | None = None) -> None:
         """After sleep vLLM restores the model's buffers, but not the MTP head's."""
@@ -68,8 +70,24 @@ class Worker(Base):
         for buffer, values in self._mtp_buffers if tags is None or "weights" in tags else ():
             buffer.copy_(values)
 
-    def finish_weight_update(self) -> None:
+    def locate(self) -> Location:
+        return locate(self.device)
+
+    def expect(self, shares: list[dict[str, Any]], shapes: dict[str, list[int]], renamed: dict[str, str]) -> None:
+        share = Share(**{field: frozenset(members) for field, members in shares[self.rank].items()})
+        self._loader = Loader(self.model_runner.get_model(), self._mtp_head, share, shapes, renamed)
+
+    def open_channels(self, meeting: list[Any], ends: list[list[Any]]) -> str | None:
+        return self._receiver.open(Meeting(*meeting), [End(*end) for end in ends[self.rank]])
+
+    def take_update(self, files: list[Any] | None) -> str | None:
         try:
-            super().finish_weight_update()
-        finally:  # or vLLM would refuse every later update
-            self._weight_update_active = False
+            self._loader.begin()
+            if files:
+                self._loader.read_files(*files)
+            elif failure := self._receiver.receive(self._loader.take_bucket):
+                return failure
+            self._loader.finish()
+        except Exception as error:
+            return first_line(error)
+        return None

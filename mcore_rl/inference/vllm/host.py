@@ -1,0 +1,106 @@
+"""The processes that start vLLM's ranks, one on each node of an engine. vLLM's own executor joins them."""
+
+import asyncio
+import fcntl
+import os
+import tempfile
+from abc import ABC, abstractmethod
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mcore_rl.distributed.network import interface_of
+from mcore_rl.distributed.placement import HOST
+from mcore_rl.inference.engine import EngineSpec
+from mcore_rl.inference.layout import stages
+from mcore_rl.inference.vllm.arguments import decode_steps, engine_arguments, write_folder
+from mcore_rl.inference.vllm.environment import DECODE_STEPS, ENVIRONMENT, GATE, MEETING, OWNER
+from mcore_rl.utils.processes import deaf_multiprocessing, kill_descendants
+
+
+class Span(NamedTuple):
+    """vLLM's arguments for one node of an engine that has several. Its ranks meet at a store that the first hosts."""
+
+    nnodes: int
+    node_rank: int
+    master_addr: str
+    master_port: int
+
+
+class Host(ABC):
+    """What the first node of an engine and the others do alike. Their methods mean what `Engine` says."""
+
+    def __init__(self, on_gpu: bool, spans_nodes: bool) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="mcore-rl-")
+        defaults = dict(ENVIRONMENT)
+        if spans_nodes:
+            defaults["VLLM_HOST_IP"] = os.environ[HOST]
+            if interface := interface_of(os.environ[HOST]):  # gloo would take the host's name, which may be loopback
+                defaults["GLOO_SOCKET_IFNAME"] = interface
+            os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"  # or rank 0 would host a store, on every interface
+        os.environ |= defaults | os.environ | {OWNER: str(os.getpid()), MEETING: f"{self._folder.name}/store"}
+        for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):  # expandable segments break sleep mode
+            os.environ.pop(name, None)
+        if not on_gpu:
+            from mcore_rl.patches import vllm_cpu
+
+            vllm_cpu.apply()
+        import vllm.v1.engine.async_llm  # noqa: F401
+
+    async def close(self) -> None:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # vLLM would report the end of its core as a failure
+        os.dup2(2, 1)
+        kill_descendants()  # they do not hear the SIGTERM of vLLM's own shutdown
+        self._folder.cleanup()
+
+    def _begin_boot(self, spec: EngineSpec, seed: int, span: Span | None) -> None:
+        """The ranks take no GPU memory until `_gate` is closed."""
+        self._gate = Path(self._folder.name, "gate").open("w")  # noqa: SIM115
+        fcntl.flock(self._gate, fcntl.LOCK_EX)
+        os.environ |= {GATE: self._gate.name, DECODE_STEPS: str(decode_steps(spec))}
+        os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"  # our runner and patches build on the first
+        layers = stages(spec.source.model, spec.config.pp)
+        if len(layers) > 1:
+            os.environ["VLLM_PP_LAYER_PARTITION"] = ",".join(str(len(own)) for own in layers)
+        self._booting = asyncio.create_task(asyncio.to_thread(self._boot, spec, seed, span))
+
+    def _boot(self, spec: EngineSpec, seed: int, span: Span | None) -> None:
+        from vllm import AsyncEngineArgs
+
+        write_folder(spec, folder := Path(self._folder.name, "model"))
+        arguments = {"seed": seed} | engine_arguments(spec, folder)
+        arguments["worker_cls"] = "mcore_rl.inference.vllm.worker.Worker"
+        if span:
+            arguments |= span._asdict()
+            if span.nnodes > spec.config.pp:  # it takes parts of a TP group that share a machine for a single one
+                arguments["disable_custom_all_reduce"] = True
+        with deaf_multiprocessing():
+            self._launch(AsyncEngineArgs(**arguments))
+
+    @abstractmethod
+    def _launch(self, arguments: Any) -> None:
+        """Starts vLLM's processes from its `AsyncEngineArgs`."""
+
+
+class Follower(Host):
+    """A node other than the first. It has ranks and no scheduler, as with `vllm serve --headless`."""
+
+    def __init__(self, on_gpu: bool) -> None:
+        super().__init__(on_gpu, spans_nodes=True)
+        self._prepared = asyncio.Event()
+
+    async def run(self, spec: EngineSpec, seed: int, span: Span) -> None:
+        """Returns only when one of its ranks has ended."""
+        self._begin_boot(spec, seed, span)
+        self._prepared.set()
+        await self._booting
+        await asyncio.to_thread(wait, [worker.proc.sentinel for worker in self._executor.workers])
+
+    async def start(self) -> None:
+        await self._prepared.wait()
+        self._gate.close()
+
+    def _launch(self, arguments: Any) -> None:
+        from vllm.v1.executor.multiproc_executor import MultiprocExecutor
+
+        self._executor = MultiprocExecutor(arguments.create_engine_config(headless=True), monitor_workers=False)
