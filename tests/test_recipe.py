@@ -130,3 +130,15 @@ def test_references_that_multiply_are_refused(load, reference):
 def test_a_recipe_past_a_limit_is_refused(load, saved, message):
     with pytest.raises(UserError, match=message):
         load(saved)
+
+
+def test_a_key_of_rl_asks_for_rl_even_at_its_default(tmp_path):
+    assert load_recipe(None, ["rollout.n=8"]).asks_for_rl
+    (dumped := tmp_path / "recipe.yaml").write_text(dump_recipe(load_recipe(None, ["train.steps=2"])))
+    assert not load_recipe(dumped).asks_for_rl
+    assert load_recipe(dumped, ["algorithm.advantage=grpo"]).asks_for_rl
+
+
+def test_partial_rollouts_and_async_mode_exclude_each_other():
+    with pytest.raises(UserError, match=r"rollout\.partial and rollout\.max_staleness"):
+        load_recipe(None, ["rollout.partial=true", "rollout.max_staleness=1"])

@@ -47,6 +47,8 @@ def _load(path: str | Path | None, overrides: Sequence[str]) -> Recipe:
         where = f"{error.full_key}: " if error.full_key else ""
         raise UserError(f"{origin}: {where}{str(error).splitlines()[0]}") from None
     check_values(recipe)
+    by_hand = [values for _, values in layers if len(values) < len(fields(Recipe))]  # a dumped one has every section
+    recipe.written = frozenset(name for values in by_hand for name in values if values[name])  # type: ignore[misc]
     return recipe
 
 

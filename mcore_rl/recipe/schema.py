@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 
 def key(default: Any, help: str, kw_only: bool = False, **limits: Any) -> Any:
@@ -50,7 +50,7 @@ class DataConfig:
     enable_thinking: bool | None = key(None, "Passed to the template for rows that do not set it.")
     max_pixels: int = key(1024 * 1024, "Larger images are scaled down. A token covers 32 x 32 pixels.", min=4096)
     fetch_images: bool = key(False, "Download images that rows give as http or https URLs.")
-    cache_dir: str | None = key(None, "Where tokenised data is kept. Default: `mcore-rl` in the user's cache.")
+    cache_dir: str | None = key(None, "For tokenised data; nodes share it. Default: `mcore-rl` in the user's cache.")
     workers: int | None = key(None, "Processes that tokenise. Default: one per core.", min=1)
 
 
@@ -249,7 +249,7 @@ class RewardConfig:
         "After an exception or a time-out: stop, `drop` the episode, or score it `zero`. Both are counted.",
         choices=("error", "drop", "zero"),
     )
-    concurrency: int = key(32, "The most calls of one function at once.", min=1)
+    concurrency: int = key(32, "The most calls of one function at once, divided among the rollout workers.", min=1)
     processes: bool = key(False, "Call plain functions in processes, which a time-out ends, rather than threads.")
 
 
@@ -288,6 +288,8 @@ class Recipe:
     logging: LoggingConfig = field(default_factory=LoggingConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
     critic: CriticConfig = field(default_factory=CriticConfig)
+    written: ClassVar[frozenset[str]] = frozenset()
+    """The sections that the user wrote, be it with their defaults."""
 
     @property
     def has_critic(self) -> bool:
@@ -296,4 +298,4 @@ class Recipe:
     @property
     def asks_for_rl(self) -> bool:
         sections = ("rollout", "algorithm", "critic", "reward", "validation", "ray")
-        return any(getattr(self, name) != getattr(Recipe(), name) for name in sections)
+        return any(name in self.written or getattr(self, name) != getattr(Recipe(), name) for name in sections)
