@@ -10,16 +10,15 @@ import os
 import socket
 import struct
 import sys
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from statistics import fmean
 from typing import Any
-from unittest.mock import patch
 
 import psutil
 
 from benchmarks.turns import Turn, busy_share
-from mcore_rl.distributed.cluster import LOOPBACK, QUIET
+from mcore_rl.distributed import cluster
 from mcore_rl.inference.vllm.environment import ENVIRONMENT
 
 SIOCSIFFLAGS, IFF_UP = 0x8914, 1
@@ -67,31 +66,30 @@ def configure(folder: Path, job: dict[str, Any]) -> Any:
         return compose("ppo_trainer", settings(folder, job))
 
 
-def start_ray(folder: Path, config: Any) -> None:
-    """As verl would, less the dashboard and the questions to cloud metadata addresses."""
+def connected(config: Any) -> AbstractContextManager[None]:
+    """Starts Ray as we do, with the cores and the variables that verl's own start would give it."""
     import ray
     from verl.trainer.constants_ppo import get_ppo_ray_runtime_env
 
-    environment = get_ppo_ray_runtime_env(config)["env_vars"] | {"HOME": str(Path.home())}
-    options = {"num_cpus": 16, "resources": {"TPU": 0}, "include_dashboard": False, "object_store_memory": 2**32}
-    (folder / "ray_bootstrap_config.yaml").write_text("{}")
-    with patch.dict(os.environ, HOME=str(folder)):
-        ray.init("local", _node_ip_address="127.0.0.1", runtime_env={"env_vars": environment}, **options)
+    os.environ |= get_ppo_ray_runtime_env(config)["env_vars"]
+    init = ray.init
+    ray.init = lambda *address, **options: init(*address, **options | {"num_cpus": 16, "object_store_memory": 2**32})
+    return cluster.connected(None, gpus=1)
 
 
 def main(folder: Path) -> None:
     if not psutil.net_if_stats()["lo"].isup:
         with socket.socket() as any_socket:
             fcntl.ioctl(any_socket, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
-    os.environ |= QUIET | LOOPBACK | ENVIRONMENT | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    os.environ |= cluster.QUIET | cluster.LOOPBACK | ENVIRONMENT
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     os.environ |= {"VERL_FILE_LOGGER_PATH": str(log := folder / "metrics.jsonl"), "VLLM_DISABLE_COMPILE_CACHE": "0"}
     turn, figures = Turn(), {}
     from verl.trainer.main_ppo import TaskRunnerV1
     from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
 
     config = configure(folder, json.loads((folder / "job.json").read_text()))
-    start_ray(folder, config)
-    with ExitStack() as watching:
+    with connected(config), ExitStack() as watching:
         PPOTrainerSync.on_train_begin = lambda _: turn.wait()
         PPOTrainerSync.on_step_begin = lambda own: own.global_steps == 2 and watching.enter_context(busy_share(figures))
         PPOTrainerSync._shutdown_dump_executor = lambda _: watching.close()  # the last step has ended
