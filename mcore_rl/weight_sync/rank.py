@@ -22,10 +22,8 @@ class SendingRank(TrainerRank):
         own = weights.own(self.trainer.source.rules)
         held = Share.of(name for shard in own for rule in shard.parts for name in rule.shapes)
         # Trained or not, the vision tower is the first stage's, and the MTP head the last's.
-        tower, head = {VISION} if EMBEDDING in held.dense else set(), {MTP} if HEAD in held.dense else set()
-        served = Share.of(self._tensors.parts)
-        dense, moe = held.dense - {VISION, MTP}, held.moe - {MTP}
-        return Peer(location, Share(dense | served.dense & (tower | head), moe | served.moe & head, held.experts))
+        modules = held.dense.union([VISION] * (EMBEDDING in held.dense), [MTP] * (HEAD in held.dense))
+        return Peer(location, Share(modules, modules, held.experts) & Share.of(spec.shapes))
 
     def open_channels(self, opening: tuple[Meeting, Sequence[tuple[End, Share]]]) -> str | None:
         return self.sender.open(*opening)
@@ -34,10 +32,9 @@ class SendingRank(TrainerRank):
         """Returns the reason if an engine has stopped receiving. That leaves the ranks in step."""
         trainer = self.trainer
         trainer._await_weights()
+        trained = trainer.weights.gather(trainer.source.rules, trainer.lora)
         try:
-            self.sender.send(
-                self._tensors.of(trainer.weights.gather(trainer.source.rules, trainer.lora), self.sender.sends)
-            )
+            self.sender.send(self._tensors.of(trained, self.sender.sends))
         except SyncError as error:
             return str(error)
         return None

@@ -29,14 +29,14 @@ class ServedTensors:
 
     def __init__(self, spec: EngineSpec, device: torch.device) -> None:
         self._spec, self._device = spec, device
-        self.parts = sorted(name for name in spec.shapes if name.startswith(PARTS))
+        self._parts = [name for name in spec.shapes if name.startswith(PARTS)]
         self._untrained: dict[str, torch.Tensor] = {}
 
     def of(
         self, trained: Iterable[tuple[str, torch.Tensor]], sends: Callable[[str], bool]
     ) -> Iterator[tuple[str, torch.Tensor]]:
         """Only the untrained tensors that this process `sends` are read."""
-        parts = set(self.parts)
+        parts = set(self._parts)
         for name, tensor in trained:
             if name in parts or not name.startswith(PARTS):
                 parts.discard(name)

@@ -72,7 +72,7 @@ class Host(ABC):
         arguments["worker_cls"] = "mcore_rl.inference.vllm.worker.Worker"
         if span:
             arguments |= span._asdict()
-            if span.nnodes > spec.config.pp:  # it takes parts of a TP group that share a machine for a single one
+            if span.nnodes > spec.config.pp:  # parts of a TP group may share a machine and not see each other's GPUs
                 arguments["disable_custom_all_reduce"] = True
         with deaf_multiprocessing():
             self._launch(AsyncEngineArgs(**arguments))
