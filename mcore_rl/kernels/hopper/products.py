@@ -31,10 +31,10 @@ def product(a: torch.Tensor, b: torch.Tensor, tile: GemmConfig, added: torch.Ten
 
 
 def add_weight_gradient(
-    inputs: torch.Tensor, grad_output: torch.Tensor, total: torch.Tensor, tile: GemmConfig | None = None
+    inputs: torch.Tensor, by_output: torch.Tensor, total: torch.Tensor, tile: GemmConfig | None = None
 ) -> None:
     tile = tile or _best_fit(*total.shape, torch.cuda.get_device_properties(total.device).multi_processor_count)
-    gemm_tuned.fn(_rows(grad_output).T, _rows(inputs), total, add_to_output=True, config=tile)
+    gemm_tuned.fn(_rows(by_output).T, _rows(inputs), total, add_to_output=True, config=tile)
 
 
 @cache

@@ -115,27 +115,27 @@ def backward(
     gate: torch.Tensor | None,
     eps: float,
     zero_centred: bool,
-    grad_y: torch.Tensor,
+    by_y: torch.Tensor,
     added: torch.Tensor | None = None,
-    grad_gate: torch.Tensor | None = None,
-    grad_x: torch.Tensor | None = None,
+    by_gate: torch.Tensor | None = None,
+    by_x: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
-    """Returns the gradients of x (plus `added`), the weight and the gate, in `grad_x` and `grad_gate` if given."""
+    """Returns the gradients of x (plus `added`), the weight and the gate, in `by_x` and `by_gate` if given."""
     programs, tile, warps, stages = PLAIN if gate is None else GATED
-    grad_x, total = torch.empty_like(grad_y) if grad_x is None else grad_x, total_of(weight)
-    grad_gate = torch.empty_like(grad_y) if grad_gate is None and gate is not None else grad_gate
+    by_x, total = torch.empty_like(by_y) if by_x is None else by_x, total_of(weight)
+    by_gate = torch.empty_like(by_y) if by_gate is None and gate is not None else by_gate
     x, gate = _heads(x), None if gate is None else _heads(gate)
     outputs = (
         total,
-        grad_x,
-        grad_gate,
-        _heads(grad_x).stride(0),
-        0 if grad_gate is None else _heads(grad_gate).stride(0),
+        by_x,
+        by_gate,
+        _heads(by_x).stride(0),
+        0 if by_gate is None else _heads(by_gate).stride(0),
     )
     settings = count, *_, rows, _width = _settings(x, gate, eps, zero_centred, tile)
     grid = (min(programs, triton.cdiv(count, rows)),)
-    _backward[grid](x, weight, gate, grad_y, added, *outputs, *settings, stages, num_warps=warps)
-    return grad_x, reported(weight, total), grad_gate
+    _backward[grid](x, weight, gate, by_y, added, *outputs, *settings, stages, num_warps=warps)
+    return by_x, reported(weight, total), by_gate
 
 
 class RmsNorm(torch.autograd.Function):
