@@ -19,6 +19,7 @@ from mcore_rl.bridges.rules import plain_shapes
 from mcore_rl.bridges.source import Source
 from mcore_rl.data.sample import Sample
 from mcore_rl.distributed import world
+from mcore_rl.distributed.devices import keep_launch_order
 from mcore_rl.distributed.interrupt import Interrupt
 from mcore_rl.errors import UserError
 from mcore_rl.kernels.choice import describe_kernels
@@ -36,6 +37,7 @@ from mcore_rl.trainer.heads import add_heads
 from mcore_rl.trainer.memory import Offloader, Reference, explaining_memory
 from mcore_rl.trainer.optimizer import Held, Optimizer
 from mcore_rl.trainer.outcome import Outcome
+from mcore_rl.trainer.overlap import WeightGathers
 from mcore_rl.trainer.passes import Passes
 from mcore_rl.trainer.provenance import describe_training
 from mcore_rl.trainer.vision import VisionInputs
@@ -63,6 +65,7 @@ class Trainer:
         """
         self.recipe, self.source = recipe, source or open_model(recipe.model.path)
         if not dist.is_initialized():
+            keep_launch_order(recipe.parallel)
             world.join()
         self.rank, self.device = dist.get_rank(), world.current_device()
         self.model, self.dtype = self.source.model, getattr(torch, recipe.model.dtype)
@@ -90,6 +93,7 @@ class Trainer:
         self._overlap = trainable and self.parallel.overlap and (self.parallel.dp or 1) * self.parallel.cp > 1
         self._chunks = self._distribute(chunks, config) if trainable else chunks
         self._optimizer = Optimizer(self._chunks, recipe.train, self.dtype, self._overlap) if trainable else None
+        self._gathers = WeightGathers(self._chunks if self._overlap else [])
         self.passes = Passes(self, self._chunks, padded=layout == "padded")
         load_weights(self.source, self.weights, self._optimizer, frozen_only=checkpoint is not None)
         if checkpoint is None:
@@ -146,18 +150,21 @@ class Trainer:
         """Passes inside the block run the reference."""
         if not (self._reference or self.lora):
             raise ValueError("There is no reference. Call set_reference first.")
-        self._await_weights(start=True)
+        self.await_weights()  # a gather ends by copying into the parameters, so none may be left for this pass
         with self._reference.swapped_in() if self._reference else nullcontext(), switched_off(self._adapters):
             yield
 
     @explaining_memory()
     def step(self, lr: float | None = None) -> float:
         """Update the weights. Returns the gradient's norm before clipping; if not finite, the step is skipped."""
-        self._await_weights()
+        self.await_weights()
         norm = self.optimizer.step(self.recipe.train.lr if lr is None else lr, self.recipe.critic.lr)
-        for chunk in self._chunks if self._overlap else ():
-            chunk.start_param_sync()  # the next forward pass waits for each bucket as it needs it
+        self._gathers.start()
         return norm
+
+    def await_weights(self) -> None:
+        """Gather the last step's weights now, not during the next pass. All ranks call it before reading parameters."""
+        self._gathers.finish()
 
     def export_weights(self, held: Held | None = None) -> NamedTensors:
         """The weights, or something that the optimizer holds for them, whole and under plain Hugging Face names.
@@ -165,7 +172,7 @@ class Trainer:
         The weights are the model's, with adapters merged. The optimizer holds only what is trained, adapters and
         value head included. A tensor may be a view of the trainer's memory: copy what has to outlast the next step.
         """
-        self._await_weights()
+        self.await_weights()
         if held:
             return self.weights.stream(partial(self.optimizer.gather, held=held), self.weights.trained_rules)
         tensors = self.weights.stream(rules=self.source.rules)
@@ -187,7 +194,7 @@ class Trainer:
 
     def save(self, folder: str | Path, progress: dict[str, Any] | None = None, wait: bool = True) -> None:
         """Write a training checkpoint. `progress` is any JSON that `load` should return."""
-        self._await_weights()
+        self.await_weights()
         self._describe()
         save_checkpoint(Path(folder), self.weights, self.optimizer, self.source, self.dtype, progress or {}, self.lora)
 
@@ -197,12 +204,12 @@ class Trainer:
 
     def load(self, folder: str | Path) -> dict[str, Any]:
         """Take weights and optimizer state from a training checkpoint of any layout."""
-        self._await_weights()
+        self.await_weights()
         return load_checkpoint(Path(folder), self.weights, self.optimizer, self.source, self.lora)
 
     def offload(self) -> None:
         """Leave only the weights on the GPU. Until `onload`, the trainer can score, save and export, but not train."""
-        self._await_weights()
+        self.await_weights()
         self._offloader.offload()
         self.release_memory()
 
@@ -243,16 +250,10 @@ class Trainer:
         return wrapped
 
     def _finish_gradients(self, chunks: list[Any], **options: Any) -> None:
+        self._gathers.finish()
         finalize_model_grads(chunks, **options)
+        self._gathers.mark_current()
         if self.recipe.train.mtp_loss:
             sum_embedding_gradients([chunk.module for chunk in chunks])
 
-    def _await_weights(self, start: bool = False) -> None:
-        """Waits for DDP's gathers. With `start`, also does those that the next forward pass would have begun.
-
-        A gather ends by copying into the parameters, so none may be left for a pass with other weights swapped in.
-        """
-        for chunk in self._chunks if self._overlap else ():
-            for group in chunk.bucket_groups + chunk.expert_parallel_bucket_groups:
-                if start or group.param_gather_handle is not None:
-                    group.finish_param_sync(skip_next_bucket_dispatch=True)
+    _await_weights = await_weights
