@@ -1,7 +1,8 @@
 """Writing a Hugging Face folder, under the names and in the layout of the model's original."""
 
 import math
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
+from itertools import accumulate
 from pathlib import Path
 
 import torch
@@ -35,24 +36,44 @@ def write_hugging_face(
     yields: Yields = CARD.__eq__,
 ) -> None:
     """Write `source`, or its trained tensors replaced by `parts`. Without `dtype` each tensor keeps the original's."""
-    stored = source.naming.stored if dtype is None else stored_as(source, dtype)
     check_weights(folder)
     with staged(folder, source.folder, yields) as staging:
-        source.copy_side_files(staging)
-        _declare_dtype(source, staging, dtype or source.dtype(EMBEDDING))
-        writer = TensorWriter.of_model(staging, stored)
+        writer = begin_export(source, staging, dtype)
         for name, row, values in own_parts(source) if parts is None else parts:
-            for place in source.naming.places[name]:
-                writer.write(place.stored, values, place.start + row * math.prod(values.shape[1:]))
+            write_part(source, writer, name, row * math.prod(values.shape[1:]), values)
         source.copy_carried(writer)
         writer.close()
 
 
-def own_parts(source: Source, but: Container[str] = ()) -> Iterator[Part]:
+def begin_export(source: Source, folder: Path, dtype: torch.dtype | None) -> TensorWriter:
+    """Writes the side files, and the weights' files without their values."""
+    source.copy_side_files(folder)
+    _declare_dtype(source, folder, dtype or source.dtype(EMBEDDING))
+    return TensorWriter.of_model(folder, source.naming.stored if dtype is None else stored_as(source, dtype))
+
+
+def write_part(source: Source, writer: TensorWriter, name: str, start: int, values: torch.Tensor) -> None:
+    """Stores `values` from element `start` of the tensor with the plain `name`, wherever the original has it."""
+    for place in source.naming.places[name]:
+        writer.write(place.stored, values, place.start + start)
+
+
+def own_parts(source: Source, but: Container[str] = (), rank: int = 0, ranks: int = 1) -> Iterator[Part]:
+    """The source's trained tensors in blocks, or one rank's share of those."""
+    blocks = {}
     for name, shape in ((name, shape) for name, shape in source.naming.shapes.items() if name not in but):
-        step = max(1, BUCKET_BYTES // (4 * math.prod(shape[1:])))
+        width = math.prod(shape[1:])
+        step = max(1, BUCKET_BYTES // (4 * width))
         for start in range(0, shape[0], step):
-            yield name, start, source.read(name, start, min(start + step, shape[0]))
+            blocks[name, start, min(start + step, shape[0])] = width * min(step, shape[0] - start)
+    for name, start, stop in dealt(blocks, rank, ranks):
+        yield name, start, source.read(name, start, stop)
+
+
+def dealt[T](sizes: Mapping[T, int], rank: int, ranks: int) -> list[T]:
+    """One rank's share of the keys, such that all shares are of about the same size."""
+    total, starts = max(1, sum(sizes.values())), accumulate(sizes.values(), initial=0)
+    return [key for key, start in zip(sizes, starts, strict=False) if min(start * ranks // total, ranks - 1) == rank]
 
 
 def _declare_dtype(source: Source, folder: Path, dtype: torch.dtype) -> None:

@@ -15,9 +15,8 @@ from mcore_rl.bridges.errors import BridgeError
 from mcore_rl.bridges.locate import read_json, write_json
 from mcore_rl.bridges.naming import multimodal_name
 from mcore_rl.bridges.ownership import MANIFEST, as_metadata
+from mcore_rl.bridges.pieces import PieceReader
 from mcore_rl.bridges.rules import Rule, plain_shapes, replicated, tensor
-from mcore_rl.bridges.source import read_rows
-from mcore_rl.bridges.tensor_files import TensorReader
 
 CONFIG, WEIGHTS, PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
 UNSUPPORTED = ("use_dora", "rank_pattern", "alpha_pattern", "layer_replication", "alora_invocation_tokens")
@@ -55,7 +54,7 @@ class Lora:
             raise BridgeError(f"{folder / CONFIG} sets {special[0]}, which is not supported. Merge it with PEFT.")
         if not _files(folder):
             raise BridgeError(f"{folder} has no {WEIGHTS}. Save the adapter with safetensors.")
-        stored = {_plain(name): spec.shape for name, spec in TensorReader(_files(folder)).specs.items()}
+        stored = {_plain(name): shape for name, shape in PieceReader(_files(folder)).shapes.items()}
         if (folder / MANIFEST).exists():  # it may also hold a trained MTP head or a critic
             stored = {name: shape for name, shape in stored.items() if ".lora_" in name}
         adapted = {name: rule for name, rule in _projections(rules).items() if factors_of(name)[0] in stored}
@@ -92,7 +91,7 @@ class Lora:
         shape = self.shapes[name]
         if self.folder:
             reader, names = self._stored
-            return read_rows(reader, names[name], 0, shape, start, stop)
+            return reader.rows(names[name], start, stop)
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode(), seed))
         bound = shape[1] ** -0.5 if name.endswith("lora_A.weight") else 0.0
         return torch.empty(shape).uniform_(-bound, bound, generator=generator)[start:stop]
@@ -114,9 +113,9 @@ class Lora:
         save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"} | as_metadata(folder))
 
     @cached_property
-    def _stored(self) -> tuple[TensorReader, dict[str, str]]:
-        reader = TensorReader(_files(Path(self.folder or "")))
-        return reader, {_plain(name): name for name in reader.specs}
+    def _stored(self) -> tuple[PieceReader, dict[str, str]]:
+        reader = PieceReader(_files(Path(self.folder or "")))
+        return reader, {_plain(name): name for name in reader.shapes}
 
 
 def kind_of(name: str) -> str:

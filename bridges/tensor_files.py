@@ -90,7 +90,11 @@ class TensorWriter:
     def __init__(self, files: Mapping[Path, Mapping[str, Spec]], metadata: Mapping[str, str] | None = None) -> None:
         self._metadata = {"format": "pt", **(metadata or {})}
         self._specs = {name: spec for specs in files.values() for name, spec in specs.items()}
-        self._unwritten = {name: spec.nbytes for name, spec in self._specs.items()}
+        self.written = dict.fromkeys(self._specs, 0)
+        """The bytes of each tensor so far."""
+        self.shared = False
+        """Set it where copies of this writer in other processes fill other parts of the same files."""
+        self.headers: dict[Path, bytes] = {}
         self._where: dict[str, tuple[Path, int]] = {}
         for path, specs in files.items():
             self._create(path, specs)
@@ -117,14 +121,15 @@ class TensorWriter:
     def write(self, name: str, values: torch.Tensor, start: int = 0) -> None:
         """Store `values`, from any device and in the declared dtype, at element `start` of the flattened tensor."""
         dtype, (path, offset) = DTYPES[self._specs[name].dtype], self._where[name]
-        with path.open("r+b") as file:
+        # Otherwise an NFS client may write back a whole page, with stale bytes beside its own.
+        with open(os.open(path, os.O_WRONLY | os.O_DSYNC * self.shared), "wb") as file:
             file.seek(offset + start * dtype.itemsize)
-            for part in values.detach().reshape(-1).split(BUCKET_BYTES // 4):
+            for part in values.detach().reshape(-1).split(BUCKET_BYTES // 4) if values.numel() else ():
                 file.write(part.to(dtype).cpu().contiguous().view(torch.uint8).numpy().data)
-        self._unwritten[name] -= values.numel() * dtype.itemsize
+        self.written[name] += values.numel() * dtype.itemsize
 
     def close(self) -> None:
-        if wrong := [name for name, left in self._unwritten.items() if left]:
+        if wrong := [name for name, size in self.written.items() if size != self._specs[name].nbytes]:
             raise BridgeError(f"{len(wrong)} tensors were not written exactly once, such as {wrong[0]}.")
 
     def _create(self, path: Path, specs: Mapping[str, Spec]) -> None:
@@ -134,6 +139,7 @@ class TensorWriter:
             end += spec.nbytes
         header = json.dumps({"__metadata__": self._metadata, **entries}, separators=(",", ":")).encode()
         header += b" " * (-len(header) % 8)
-        path.write_bytes(struct.pack("<Q", len(header)) + header)
+        self.headers[path] = struct.pack("<Q", len(header)) + header
+        path.write_bytes(self.headers[path])
         os.truncate(path, 8 + len(header) + end)
         self._where |= {name: (path, 8 + len(header) + entry["data_offsets"][0]) for name, entry in entries.items()}  # type: ignore[operator]

@@ -1,6 +1,7 @@
 """The training checkpoint, which is free of any parallel layout. docs/checkpoints.md describes the format."""
 
 from collections.abc import Container
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,12 +11,15 @@ from mcore_rl.bridges.errors import BridgeError
 from mcore_rl.bridges.families.blocks import VALUE_HEAD
 from mcore_rl.bridges.locate import read_json
 from mcore_rl.bridges.ownership import MANIFEST, describe_file
-from mcore_rl.bridges.source import PARTS, Source, read_companion, read_rows
-from mcore_rl.bridges.tensor_files import TensorReader, TensorWriter
+from mcore_rl.bridges.pieces import Piece, PieceReader
+from mcore_rl.bridges.source import PARTS, Source, read_companion
+from mcore_rl.bridges.tensor_files import TensorWriter
 
 VERSION = 1
 EXTENDED = 2
 """The version of a checkpoint that holds adapters, a trained MTP head or a value head."""
+IN_PIECES = 3
+"""The version of a checkpoint that several ranks wrote, whose files may hold pieces of tensors."""
 State = Literal["master", "exp_avg", "exp_avg_sq"]
 STATES: tuple[State, ...] = ("master", "exp_avg", "exp_avg_sq")
 
@@ -27,9 +31,9 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     manifest = read_json(folder / MANIFEST)
     if not manifest.keys() >= {"version", "files", "optimizer_steps", "progress"}:
         raise _damaged(folder, f"{MANIFEST} is incomplete")
-    if manifest["version"] not in (VERSION, EXTENDED):
+    if manifest["version"] not in (VERSION, EXTENDED, IN_PIECES):
         raise BridgeError(
-            f"{folder} has checkpoint format {manifest['version']}; this release reads {VERSION} and {EXTENDED}. "
+            f"{folder} has checkpoint format {manifest['version']}; this release reads {VERSION} to {IN_PIECES}. "
             "Upgrade."
         )
     for name, expected in manifest["files"].items():
@@ -46,24 +50,29 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder, self.manifest = folder, read_manifest(folder)
         self._readers = {
-            state: TensorReader(folder / name for name in self.manifest["files"] if name.startswith(f"{state}/"))
+            state: PieceReader(folder / name for name in self.manifest["files"] if name.startswith(f"{state}/"))
             for state in STATES
         }
-        self.shapes = {name: spec.shape for name, spec in self._readers["master"].specs.items()}
+        self.shapes = self._readers["master"].shapes
         for state, reader in self._readers.items():
-            if {name: spec.shape for name, spec in reader.specs.items()} != self.shapes:
+            if reader.shapes != self.shapes or reader.incomplete:
                 raise _damaged(folder, f"the tensors in {state} are not the model's")
 
     def has(self, prefix: str) -> bool:
         return any(name.startswith(prefix) for name in self.shapes)
 
     def read(self, name: str, start: int, stop: int, state: State = "master") -> torch.Tensor:
-        return read_rows(self._readers[state], name, 0, self.shapes[name], start, stop)
+        return self._readers[state].rows(name, start, stop)
+
+    def read_piece(self, piece: Piece, state: State) -> torch.Tensor:
+        return self._readers[state].read(piece)
 
     def verify(self, rank: int = 0, ranks: int = 1) -> None:
-        for name, expected in list(self.manifest["files"].items())[rank::ranks]:
-            if describe_file(self.folder / name) != expected:
-                raise _damaged(self.folder, f"the checksum of {name} has changed")
+        names = list(self.manifest["files"])[rank::ranks]
+        with ThreadPoolExecutor(len(STATES)) as pool:  # reading and CRC-32 release the GIL
+            for name, found in zip(names, pool.map(describe_file, (self.folder / n for n in names)), strict=True):
+                if found != self.manifest["files"][name]:
+                    raise _damaged(self.folder, f"the checksum of {name} has changed")
 
 
 class TrainingSource(Source):
@@ -85,9 +94,10 @@ class TrainingSource(Source):
         return self.read(name, start, stop) if name in self.trained else super().rows(name, start, stop)
 
     def copy_carried(self, writer: TensorWriter, but: Container[str] = ()) -> None:
-        super().copy_carried(writer, {place.stored for place, _ in self._trained_parts.values()})
+        trained = {place.stored for place, _ in self._trained_parts.values()}
+        super().copy_carried(writer, {name for name in self.naming.carried if name in trained or name in but})
         for name, (place, shape) in self._trained_parts.items():
-            if name not in self.naming.shapes:
+            if name not in self.naming.shapes and place.stored not in but:
                 writer.write(place.stored, self.read(name, 0, shape[0]), place.start)
 
     def verify(self, rank: int = 0, ranks: int = 1) -> None:

@@ -31,6 +31,7 @@ from mcore_rl.data.problems import plural
 from mcore_rl.data.report import Report, Tally
 from mcore_rl.data.sources import Source
 from mcore_rl.errors import UserError
+from mcore_rl.utils.once import once_a_node
 
 BAR = "Tokenising {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
 ARRAYS = {
@@ -47,10 +48,10 @@ ARRAYS = {
 class Cache:
     """A finished cache. It pickles as its path and report, and maps its arrays when they are first read."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, verify: bool = True) -> None:
         self.folder = folder
         index = json.loads((folder / "index.json").read_bytes())
-        if _describe(folder) != index["files"]:  # a crash can leave a file of the right size, full of zeros
+        if verify and _describe(folder) != index["files"]:  # a crash can leave a file of the right size, full of zeros
             raise ValueError(f"{folder} is damaged")
         self.fingerprint: str = index["fingerprint"]
         for name in ("bad", "notes"):
@@ -76,9 +77,16 @@ class Cache:
 
 
 def open_cache(sources: list[Source], encoder: Encoder) -> Cache:
-    """Of the processes that call this at once, one builds and the others wait."""
-    root = cache_root(encoder.data)
-    folder = root / _key(sources, encoder)
+    """Of the processes that call this at once, one builds and the others wait. Of a node's ranks, one hashes."""
+    stamps = [source.stamp() for source in sources]
+    digests = once_a_node(stamps, lambda: json.dumps([source.digest() for source in sources]))
+    folder = cache_root(encoder.data) / _key(sources, json.loads(digests), encoder)
+    once_a_node(folder, lambda: _checked_or_built(folder, sources, encoder).fingerprint)
+    return Cache(folder, verify=False)
+
+
+def _checked_or_built(folder: Path, sources: list[Source], encoder: Encoder) -> Cache:
+    root = folder.parent
     if cache := _finished(folder):
         return cache
     try:
@@ -123,12 +131,12 @@ def _map(path: Path, dtype: str) -> np.ndarray:
     return np.memmap(path, dtype, "r") if path.stat().st_size else np.empty(0, dtype)
 
 
-def _key(sources: list[Source], encoder: Encoder) -> str:
+def _key(sources: list[Source], digests: list[str], encoder: Encoder) -> str:
     """Bad rows are recorded whatever the recipe says of them, so choosing to skip them does not tokenise again."""
     data = encoder.data
     code = [path.read_text("utf-8") for path in sorted(Path(__file__).parent.glob("*.py"))]
     parts = [
-        [(source.name, source.digest()) for source in sources],
+        [(source.name, digest) for source, digest in zip(sources, digests, strict=True)],
         [
             encoder.renderer.digest,
             encoder.prompts,

@@ -23,6 +23,11 @@ FILE_SUFFIXES = {".json", ".jsonl", ".ndjson", ".parquet", ".gz", ".gzip", ".csv
 class FileSource:
     name: str
 
+    def stamp(self) -> object:
+        """Tells the ranks of a node whether they see the same file."""
+        status = os.stat(self.name)
+        return os.path.abspath(self.name), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
     def digest(self) -> str:
         """A hash of the bytes. Size and time would miss an edit that keeps both."""
         try:
@@ -39,6 +44,9 @@ class FileSource:
 class HubSource:
     name: str
     table: Any
+
+    def stamp(self) -> object:
+        return self.digest()
 
     def digest(self) -> str:
         return self.table._fingerprint

@@ -144,11 +144,9 @@ class RunFolder:
         except ValueError as error:
             raise UserError(f"{path} has a line that is not JSON ({error}). Mend or remove it.") from None
 
-    def saved(self, keep: int) -> None:
-        """Removes all but the newest checkpoints. Call it once a new one is whole."""
-        self.mark(checkpointed=True)
-        for step in self.saved_steps()[:-keep]:
-            remove(self.checkpoint(step))
+    def save_seconds(self, step: int) -> float | None:
+        """Returns how long it took to write a checkpoint, which older ones do not say."""
+        return read_json(self.checkpoint(step) / MANIFEST).get("seconds")
 
     def _write_metrics(self, lines: list[dict[str, Any]]) -> None:
         replace_file(self.path / METRICS, "".join(json.dumps(line) + "\n" for line in lines))

@@ -113,6 +113,7 @@ class Run[D: Dataset]:
                     if stop.requested:  # the signal has hit other processes too, and their end caused the error
                         raise Stopped(said) from None
                     log.info(f"Step {steps.saved_step} is saved.")
+                steps.outlast_save()
                 raise
 
 

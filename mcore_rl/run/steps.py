@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from mcore_rl.distributed import world
+from mcore_rl.distributed.agree import summed
 from mcore_rl.errors import Interrupted, RunError
 from mcore_rl.recipe import TrainConfig
 from mcore_rl.run.folder import BEFORE, RunFolder, as_json, has_weights, replace_file
 from mcore_rl.run.progress import Progress
+from mcore_rl.run.saves import Saves, Saving
 from mcore_rl.run.stopping import Stop
 from mcore_rl.trainer.schedule import learning_rate
 from mcore_rl.utils.logs import log
@@ -22,10 +24,8 @@ type Validate = Callable[[int], Metrics]
 """Scores the held-out data after the step with the given number."""
 
 
-class Trained(Protocol):
+class Trained(Saving, Protocol):
     def step(self, lr: float) -> float: ...
-
-    def save(self, folder: Path, progress: dict[str, Any]) -> None: ...
 
     def export(self, folder: Path) -> None: ...
 
@@ -53,7 +53,8 @@ class Steps:
         self._stop, self._validate, self._report, self._main = stop, validate, report, main
         self.metrics: Metrics = {}
         """Of the step in progress. They are recorded when the loop asks for the next."""
-        self.saved_step, self._saved_at = progress.step, time.monotonic()
+        self._saves = Saves(folder, trainer, stop, config.keep_checkpoints, progress.step, main)
+        self._saved_at = time.monotonic()
         self._last_finished: dict[str, Any] | None = progress.snapshot()
         self._recorded, self._skipped_in_a_row = progress.step, 0
 
@@ -64,6 +65,11 @@ class Steps:
     @property
     def left(self) -> int:
         return self._progress.total_steps - self._progress.step
+
+    @property
+    def saved_step(self) -> int:
+        """That of the newest whole checkpoint."""
+        return self._saves.whole
 
     @property
     def has_unsaved(self) -> bool:
@@ -104,15 +110,20 @@ class Steps:
 
     def save_what_is_finished(self) -> str:
         """Returns the sentence that tells the user where the run stands."""
+        self._stop.at_once = False  # the run is ending anyway, and should get to say so
+        self._finish_save(wait=True)
         if self._last_finished and self.has_unsaved:
-            self._stop.at_once = False
             self._record(self._last_finished["step"])
-            self._save(self._last_finished)
-            self._stop.at_once = False  # the run is ending anyway, and should get to say so
+            self._save(self._last_finished, wait=True)
+        self._saves.wait_for_pruning()
         world.wait_for_all()  # the first rank to raise ends the others, and the main one may still be writing
         if not self.saved_step:
             return "Stopped before the first step had finished. Run the same command to start again."
         return f"Stopped after step {self.saved_step}, which is saved. Run the same command to resume."
+
+    def outlast_save(self) -> None:
+        """After an error, gives a checkpoint that is being written the time to become whole."""
+        self._saves.outlast()
 
     def _catch_up(self) -> None:
         """Validates before the first step, and does what a stop kept the last one from doing."""
@@ -136,14 +147,18 @@ class Steps:
         self._record(self.number)
         if self._skipped_in_a_row >= config.max_skipped_steps:
             self._last_finished = None  # an earlier checkpoint is the better one to resume from
+            self._finish_save(wait=True)
+            self._saves.wait_for_pruning()
             world.wait_for_all()
             raise RunError(self._too_many_skips())
         by_clock = config.save_every is None and time.monotonic() - self._saved_at > 60 * config.save_minutes
-        stop, by_clock = map(any, zip(*world.from_all_ranks((self._stop.requested, by_clock)), strict=True))
+        stop, by_clock = map(bool, summed([self._stop.requested, by_clock]))
         if stop:
             raise Interrupted
-        if by_clock or progress.due(config.save_every):
-            self._save(self._last_finished)
+        due = by_clock or progress.due(config.save_every)
+        self._finish_save(wait=due)
+        if due:
+            self._save(self._last_finished, wait=not self.left)
         self._export_if_due()
 
     def _validation(self) -> Metrics:
@@ -161,20 +176,23 @@ class Steps:
             self._report(step, metrics)
         self._recorded = step
 
-    def _save(self, snapshot: dict[str, Any]) -> None:
-        self._last_finished = None  # a save that fails is not tried again
-        self._trainer.save(self._folder.checkpoint(snapshot["step"]), snapshot)
-        self.saved_step, self._saved_at, self._last_finished = snapshot["step"], time.monotonic(), snapshot
-        if self._main:
-            self._folder.saved(self._config.keep_checkpoints)
-        world.wait_for_all()
-        self._stop.at_once = not self._stop.requested
+    def _save(self, snapshot: dict[str, Any], wait: bool) -> None:
+        self._last_finished = None  # after a save that fails, no other is tried
+        self._saves.start(snapshot, wait)
+        self._saved_at, self._last_finished = time.monotonic(), snapshot
+
+    def _finish_save(self, wait: bool) -> None:
+        finished, self._last_finished = self._last_finished, None
+        self._saves.finish(wait)
+        self._last_finished = finished
 
     def _export_if_due(self) -> None:
         if self._config.export_every and self.number % self._config.export_every == 0:
             self._trainer.export(self._folder.export(self.number))
 
     def _export_result(self) -> None:
+        self._saves.wait_for_pruning()
+        self._stop.at_once = not self._stop.requested
         if self._progress.identity["lora"]:
             self._trainer.export_adapter(self._folder.path / "adapter")
         self._trainer.export(self._folder.path / "hf")

@@ -1,81 +1,84 @@
-"""Saving and loading the training checkpoint. Every rank writes whole tensors, a share of them each."""
+"""What each rank puts into a training checkpoint, and loading one on any layout."""
 
-import shutil
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from mcore_rl.bridges.atomic import flush, publish, staging_path
+from mcore_rl.bridges.atomic import flush
 from mcore_rl.bridges.export import stored_as
 from mcore_rl.bridges.families.blocks import DRAFTER, VALUE_HEAD
-from mcore_rl.bridges.locate import COMPANION, write_json
+from mcore_rl.bridges.locate import COMPANION
 from mcore_rl.bridges.lora import Lora
+from mcore_rl.bridges.ownership import Record, describe_file, files_in
+from mcore_rl.bridges.pieces import Piece, pieces_of
 from mcore_rl.bridges.rules import Reader, plain_shapes
 from mcore_rl.bridges.source import MTP, VISION, Source
-from mcore_rl.bridges.tensor_files import Spec, TensorWriter
-from mcore_rl.bridges.training_format import (
-    EXTENDED,
-    MANIFEST,
-    STATES,
-    VERSION,
-    Checkpoint,
-    State,
-    TrainingSource,
-    describe_file,
-)
-from mcore_rl.distributed.world import from_all_ranks
-from mcore_rl.errors import RunError, UserError
+from mcore_rl.bridges.training_format import EXTENDED, IN_PIECES, STATES, VERSION, Checkpoint, State, TrainingSource
+from mcore_rl.distributed.agree import from_rank
+from mcore_rl.errors import UserError
 from mcore_rl.trainer.optimizer import Optimizer
-from mcore_rl.trainer.weights import Shard, Weights, assemble
+from mcore_rl.trainer.saving import Job, write_pieces
+from mcore_rl.trainer.weights import Shard, Weights
+
+PIECE_BYTES = 64 << 20
 
 
-def save_checkpoint(
-    folder: Path,
-    weights: Weights,
-    optimizer: Optimizer,
-    source: Source,
-    dtype: torch.dtype,
-    progress: dict[str, Any],
-    lora: Lora | None = None,
-) -> None:
-    staging, first = from_all_ranks(staging_path(folder))[0], dist.get_rank() == 0
-    try:
-        files = []
-        if first:
-            shutil.rmtree(staging, ignore_errors=True)
-            for state in STATES:
-                (staging / state).mkdir(parents=True)
-            if not lora:
-                source.write_companion(staging, stored_as(source, dtype))
-            files += [path for path in (staging / COMPANION).rglob("*") if path.is_file()]
-        mine = _own_work(weights)  # also makes the others wait for the folders
-        with ThreadPoolExecutor() as pool:  # a file goes to the disk, and is summed, while the next is written
-            sums = {path: pool.submit(describe_file, path) for path in files}
-            flushes = [pool.submit(flush, path) for path in files]
-            for state in STATES:
-                path = staging / state / f"rank-{dist.get_rank():05}.safetensors"
-                _write_state(path, state, weights, optimizer, mine)
-                sums[path] = pool.submit(describe_file, path)
-                flushes.append(pool.submit(flush, path))
-        for done in flushes:
-            done.result()
-        described = from_all_ranks({str(path.relative_to(staging)): done.result() for path, done in sums.items()})
-        if first:
-            listing = {name: file for of_rank in described for name, file in of_rank.items()}
-            manifest = {"version": VERSION, "optimizer_steps": optimizer.steps, "progress": progress, "files": listing}
-            if lora or any(name.startswith((DRAFTER, VALUE_HEAD)) for name in weights.rules):
-                manifest["version"] = EXTENDED
-            write_json(staging / MANIFEST, manifest | (_describe_adapters(lora, source) if lora else {}))
-            publish(staging, folder)
-    except OSError as error:
-        shutil.rmtree(staging, ignore_errors=True)
-        raise RunError(f"Could not write the checkpoint {folder}: {error}. Earlier ones are intact.") from None
-    from_all_ranks(None)
+def own_pieces(shard: Shard, optimizer: Optimizer) -> Iterator[tuple[slice, Piece]]:
+    """The pieces of tensors whose state this rank holds for the shard, each with its place in the rank's span."""
+    span = optimizer.span(shard.weight)
+    return pieces_of(shard.parts if span.stop else [], shard.tp.rank(), shard.tp.size(), span, PIECE_BYTES // 4)
+
+
+def written_here(shard: Shard) -> bool:
+    """Of the TP ranks that all hold the same tensor, the first writes it."""
+    return not shard.is_copy and (shard.rule.split is not None or shard.tp.rank() == 0)
+
+
+class Contents:
+    """This rank's part of every checkpoint."""
+
+    def __init__(
+        self, weights: Weights, optimizer: Optimizer, source: Source, dtype: torch.dtype, lora: Lora | None
+    ) -> None:
+        self._weights, self._optimizer, self._source, self._dtype, self._lora = weights, optimizer, source, dtype, lora
+
+    def jobs(self, copies: Mapping[torch.Tensor, torch.Tensor]) -> list[Job]:
+        """They read the optimizer's tensors themselves, unless these have `copies`."""
+        values = {key: copies.get(tensor, tensor).data for key, tensor in self._optimizer.state().items()}
+
+        def pieces(state: State) -> list[tuple[Piece, torch.Tensor]]:
+            return [(piece, values[weight, state][place]) for weight, place, piece in self._pieces]
+
+        name = f"rank-{dist.get_rank():05}.safetensors"
+        jobs: list[Job] = [partial(write_pieces, f"{state}/{name}", partial(pieces, state)) for state in STATES]
+        return [*jobs, self._write_companion] if dist.get_rank() == 0 and not self._lora else jobs
+
+    def manifest(self, progress: dict[str, Any]) -> dict[str, Any]:
+        """The version is the oldest that can hold the checkpoint. Only rank 0's manifest is complete."""
+        lora, source = self._lora, self._source
+        extended = lora or any(name.startswith((DRAFTER, VALUE_HEAD)) for name in self._weights.rules)
+        version = IN_PIECES if dist.get_world_size() > 1 else EXTENDED if extended else VERSION
+        manifest: dict[str, Any] = {"version": version, "optimizer_steps": self._optimizer.steps}
+        if lora and dist.get_rank() == 0:
+            manifest |= {"lora": _identity(lora, source), "base_checksum": source.checksum, "alpha": lora.alpha}
+        return manifest | {"progress": json.loads(json.dumps(progress))}  # the caller may go on changing its own
+
+    @cached_property
+    def _pieces(self) -> list[tuple[torch.Tensor, slice, Piece]]:
+        shards = filter(written_here, self._weights.trained)
+        return [(shard.weight, *found) for shard in shards for found in own_pieces(shard, self._optimizer)]
+
+    def _write_companion(self, folder: Path) -> Record:
+        self._source.write_companion(folder, stored_as(self._source, self._dtype))
+        names = [f"{COMPANION}/{name}" for name in files_in(folder / COMPANION)]
+        for name in names:
+            flush(folder / name)
+        return {name: describe_file(folder / name) for name in names}
 
 
 def load_checkpoint(
@@ -83,12 +86,14 @@ def load_checkpoint(
 ) -> dict[str, Any]:
     """Returns its progress."""
     saved, expected = Checkpoint(folder), plain_shapes(weights.trained_rules)
-    if (found := saved.manifest.get("lora")) != (lora and _identity(lora, source)):
+    if (found := saved.manifest.get("lora")) != from_rank(
+        _identity(lora, source) if lora and dist.get_rank() == 0 else None
+    ):
         kind = f"adapters of {found['adapters']}" if found else "a whole model"
         raise UserError(f"{folder} holds {kind}. Resume it with the same lora keys and the same model.path.")
     if "base_checksum" in saved.manifest:  # release 0.1.0 wrote none
         changed = dist.get_rank() == 0 and saved.manifest["base_checksum"] != source.checksum
-        if any(from_all_ranks(changed)):
+        if from_rank(changed):
             raise UserError(f"{folder} holds adapters for other weights than those in {source.folder}. Set model.path.")
     if not lora and TrainingSource(folder).model != source.model:
         raise UserError(f"The checkpoint {folder} holds another architecture than {source.folder}.")
@@ -99,7 +104,11 @@ def load_checkpoint(
         raise UserError(f"The checkpoint {folder} holds other tensors than those that this run trains.")
     saved.verify(dist.get_rank(), dist.get_world_size())
     fill(weights.trained, saved.read, optimizer)
-    load_moments(saved, weights, optimizer)
+    for shard in weights.trained:
+        for place, piece in own_pieces(shard, optimizer):
+            for state in STATES[1:]:
+                optimizer.own(shard.weight, state)[place] = saved.read_piece(piece, state).view(-1)
+    optimizer.steps = saved.manifest["optimizer_steps"]
     return saved.manifest["progress"]
 
 
@@ -120,49 +129,5 @@ def fill(shards: Iterable[Shard], read: Reader, optimizer: Optimizer | None) -> 
                 optimizer.assign(shard.weight, "master", block, start)
 
 
-def load_moments(checkpoint: Checkpoint | TrainingSource, weights: Weights, optimizer: Optimizer) -> None:
-    for state in STATES[1:]:
-        for shard in weights.trained:
-            for start, block in shard.read(partial(checkpoint.read, state=state)):
-                optimizer.assign(shard.weight, state, block, start)
-    optimizer.steps = checkpoint.manifest["optimizer_steps"]
-
-
 def _identity(lora: Lora, source: Source) -> dict[str, str]:
     return {"adapters": lora.description, "base": source.fingerprint()}
-
-
-def _describe_adapters(lora: Lora, source: Source) -> dict[str, Any]:
-    return {"lora": _identity(lora, source), "base_checksum": source.checksum, "alpha": lora.alpha}
-
-
-def _own_work(weights: Weights) -> list[Shard]:
-    """The parameters that this rank writes. Each goes to the rank with the least to write of those that hold it."""
-    own = {(shard.rule.parameter, shard.first_expert): shard for shard in weights.trained if not shard.is_copy}
-    sizes: dict[tuple[str, int], int] = {}
-    holders: dict[tuple[str, int], list[int]] = {}
-    for rank, held in enumerate(from_all_ranks({key: shard.weight.numel() for key, shard in own.items()})):
-        sizes |= held
-        for key in held:
-            holders.setdefault(key, []).append(rank)
-    loads, mine = [0] * dist.get_world_size(), []
-    for key in sorted(sizes, key=lambda key: -sizes[key]):
-        writer = min(holders[key], key=loads.__getitem__)
-        loads[writer] += sizes[key]
-        if writer == dist.get_rank():
-            mine.append(own[key])
-    return mine
-
-
-def _write_state(path: Path, state: State, weights: Weights, optimizer: Optimizer, mine: list[Shard]) -> None:
-    shapes = plain_shapes([rule for shard in mine for rule in shard.parts])
-    writer = TensorWriter({path: {name: Spec("F32", shape) for name, shape in shapes.items()}})
-    for shard in (shard for shard in weights.trained if not shard.is_copy):
-        by_tp_rank = [own := optimizer.gather(shard.weight, state)]
-        if shard.rule.split and shard.tp.size() > 1:
-            by_tp_rank = [torch.empty_like(own) for _ in range(shard.tp.size())]
-            dist.all_gather(by_tp_rank, own, group=shard.tp)
-        if any(shard is written for written in mine):
-            for name, tensor in assemble(shard.rule, by_tp_rank, shard.first_expert):
-                writer.write(name, tensor)
-    writer.close()

@@ -1,7 +1,12 @@
-"""The trained model as a Hugging Face folder, and its adapters as PEFT's. Rank 0 writes, and all ranks take part."""
+"""The trained model as a Hugging Face folder, and its adapters as PEFT's.
+
+Rank 0 lays out the model's files, and every rank writes its own master weights into their places.
+"""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -9,65 +14,114 @@ import torch
 import torch.distributed as dist
 
 from mcore_rl.bridges.atomic import check_weights, staged
-from mcore_rl.bridges.errors import BridgeError
-from mcore_rl.bridges.export import Part, own_parts, write_hugging_face
+from mcore_rl.bridges.export import begin_export, dealt, own_parts, write_part
 from mcore_rl.bridges.lora import Lora
-from mcore_rl.bridges.source import MTP, Source
+from mcore_rl.bridges.rules import plain_shapes
+from mcore_rl.bridges.source import Source
+from mcore_rl.distributed.agree import from_rank, raise_together, summed
 from mcore_rl.distributed.interrupt import Interrupt
-from mcore_rl.distributed.world import from_all_ranks
-from mcore_rl.errors import Interrupted, RunError, UserError
-from mcore_rl.trainer.weights import NamedTensors
+from mcore_rl.distributed.world import current_device
+from mcore_rl.errors import EXPECTED, Interrupted, RunError, UserError
+from mcore_rl.trainer.checkpoint import own_pieces, written_here
+from mcore_rl.trainer.optimizer import Optimizer
+from mcore_rl.trainer.weights import Weights
+
+type Run = tuple[str, int, torch.Tensor]
+"""A plain name, an element of that tensor when flattened, and the values from there on."""
 
 
 def export_model(
     folder: Path,
-    masters: NamedTensors,
+    weights: Weights,
+    optimizer: Optimizer,
     source: Source,
     dtype: torch.dtype,
     lora: Lora | None,
     interrupt: Interrupt | None = None,
 ) -> None:
-    """`masters` are the fp32 master weights of all that is trained."""
-    parts: Iterator[Part] = ((name, 0, tensor) for name, tensor in masters if name in source.naming.shapes)
-    if lora:  # the base comes from its files, which may be more precise than the frozen weights
-        if folder.resolve() == source.folder.resolve():
-            raise UserError(f"{folder} is the base model, which the adapters still need. Export to another folder.")
-        trained = {name: tensor.cpu() for name, tensor in masters if dist.get_rank() == 0}
-        base = ((name, row, lora.merge(name, row, rows, trained)) for name, row, rows in own_parts(source, trained))
-        head = ((name, 0, tensor) for name, tensor in trained.items() if name.startswith(MTP))
-        parts = chain(base, head)
-    _write_on_rank_0(folder, lambda: write_hugging_face(source, folder, _until(interrupt, parts), dtype), masters)
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    if lora and folder.resolve() == source.folder.resolve():
+        raise UserError(f"{folder} is the base model, which the adapters still need. Export to another folder.")
+    merged = _merged(source, weights, lora, _factors(weights, optimizer, lora)) if lora else ()
+    with ExitStack() as staging:
+        writer = None
+        with _together(folder):
+            if rank == 0:
+                check_weights(folder)
+                writer = begin_export(source, staging.enter_context(staged(folder, source.folder)), dtype)
+        writer = from_rank(writer)
+        assert writer is not None
+        writer.shared, masters = ranks > 1, _masters(weights, optimizer, source)
+        with _together(folder, masters):
+            for run in chain(masters, merged):
+                if interrupt and interrupt.requested:
+                    raise Interrupted
+                write_part(source, writer, *run)
+            carried = {name: source.naming.stored[name].nbytes for name in source.naming.carried}
+            source.copy_carried(writer, but=carried.keys() - dealt(carried, rank, ranks))
+        writer.written = dict(zip(writer.written, summed(list(writer.written.values())), strict=True))
+        with _together(folder):
+            writer.close()
+            staging.close()
 
 
-def export_adapter(folder: Path, masters: NamedTensors, source: Source, base: str, lora: Lora) -> None:
-    factors = {name: tensor.to("cpu", copy=True) for name, tensor in masters if name in lora.shapes}
-
-    def write() -> None:
-        check_weights(folder)
-        with staged(folder) as staging:
-            lora.write(staging, factors, base, multimodal="text_config" in source.config)
-
-    _write_on_rank_0(folder, write, masters)
+def export_adapter(folder: Path, weights: Weights, optimizer: Optimizer, source: Source, base: str, lora: Lora) -> None:
+    factors = _factors(weights, optimizer, lora)
+    with _together(folder):
+        if dist.get_rank() == 0:
+            check_weights(folder)
+            with staged(folder) as staging:
+                lora.write(staging, factors, base, multimodal="text_config" in source.config)
 
 
-def _until(interrupt: Interrupt | None, parts: Iterator[Part]) -> Iterator[Part]:
-    for part in parts:
-        if interrupt and interrupt.requested:
-            raise Interrupted
-        yield part
+def _factors(weights: Weights, optimizer: Optimizer, lora: Lora) -> dict[str, torch.Tensor]:
+    """Adapters are small, so every rank gets them all."""
+    masters = weights.stream(partial(optimizer.gather, held="master"), lora.rules)
+    return {name: tensor.to("cpu", copy=True) for name, tensor in masters}
 
 
-def _write_on_rank_0(folder: Path, write: Callable[[], None], masters: NamedTensors) -> None:
-    """Every rank goes through all of the gathers, and every rank raises what stopped rank 0."""
+def _merged(source: Source, weights: Weights, lora: Lora, factors: dict[str, torch.Tensor]) -> Iterator[Run]:
+    """This rank's share of the base. It comes from the files, which may be more precise than the frozen weights."""
+    trained = plain_shapes(weights.trained_rules)
+    for name, row, rows in own_parts(source, trained, dist.get_rank(), dist.get_world_size()):
+        yield name, row * rows[0].numel(), lora.merge(name, row, rows, factors)
+
+
+def _masters(weights: Weights, optimizer: Optimizer, source: Source) -> Iterator[Run]:
+    """This rank's share of the master weights. The ranks of a TP group have to go through it together."""
+    for shard in filter(written_here, weights.trained):
+        for place, piece in own_pieces(shard, optimizer):
+            if piece.name in source.naming.shapes:
+                values, start = optimizer.own(shard.weight, "master")[place], piece.row * piece.width
+                if piece.rows == 1 or piece.columns == piece.width:
+                    yield piece.name, start + piece.column, values
+                else:
+                    first, rows = _whole_rows(values.view(piece.rows, piece.columns), shard.tp)
+                    yield piece.name, start + first * piece.width, rows
+
+
+def _whole_rows(columns: torch.Tensor, tp: dist.ProcessGroup) -> tuple[int, torch.Tensor]:
+    """Trades this rank's columns of some rows for all columns of a share of them, which is one write instead of many.
+
+    Returns the first row of that share too.
+    """
+    share = -(-len(columns) // tp.size())
+    sent = torch.zeros(tp.size() * share, columns.shape[1], device=current_device())
+    sent[: len(columns)] = columns
+    dist.all_to_all_single(received := torch.empty_like(sent), sent, group=tp)
+    first = tp.rank() * share
+    return first, torch.cat(received.chunk(tp.size()), dim=1)[: max(0, len(columns) - first)]
+
+
+@contextmanager
+def _together(folder: Path, exchanges: Iterator[Run] | None = None) -> Iterator[None]:
+    """What stops one rank inside the block is raised on all, after it has done its part in the `exchanges` left."""
     failure: Exception | None = None
     try:
-        if dist.get_rank() == 0:
-            write()
+        yield
     except OSError as error:
         failure = RunError(f"Could not write {folder}: {error}.")
-    except (BridgeError, Interrupted) as error:
+    except EXPECTED as error:
         failure = error
-    deque(masters, maxlen=0)
-    if failure := from_all_ranks(failure)[0]:
-        failure.on_every_rank = True  # type: ignore[attr-defined]
-        raise failure
+    deque(exchanges or (), maxlen=0)
+    raise_together(failure)

@@ -1,17 +1,16 @@
 """Tensors that live in host memory while the GPU has other work."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
 from mcore_rl.bridges.source import Source
+from mcore_rl.distributed.world import current_device
 from mcore_rl.errors import MEMORY_REMEDY, RunError
+from mcore_rl.trainer.pinned import zeros_on_host
 from mcore_rl.trainer.weights import Shard
-
-
-def _on_host(like: torch.Tensor) -> torch.Tensor:
-    return torch.empty(like.shape, dtype=like.dtype, pin_memory=like.is_cuda)
 
 
 @contextmanager
@@ -29,43 +28,63 @@ def inputs_on_host(hidden_size: int) -> AbstractContextManager:
         moves = tensor.shape[1:] == (1, hidden_size)
         if not moves:
             return tensor, tensor.device
-        kept = _on_host(tensor).copy_(tensor.detach(), non_blocking=True)
-        return kept, tensor.device
+        kept = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)  # torch reuses these
+        return kept.copy_(tensor.detach(), non_blocking=True), tensor.device
 
     return torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved[0].to(saved[1], non_blocking=True))
+
+
+class HostCopies:
+    """A place on the host for each tensor, which offloading and saving share. It is pinned in the background."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor], device: torch.device) -> None:
+        self._tensors, self._device = tensors, device
+        pool = ThreadPoolExecutor(1)
+        self._places = pool.submit(zeros_on_host, tensors, device)
+        pool.shutdown(wait=False)
+
+    def refreshed(self) -> dict[torch.Tensor, torch.Tensor]:
+        """Returns each tensor's copy, with its present values. One that is offloaded is its own."""
+        copies = dict(zip(self._tensors, self._places.result(), strict=True))
+        for tensor, copy in copies.items():
+            if tensor.data_ptr() != copy.data_ptr():
+                copy.copy_(tensor.data, non_blocking=True)
+        if self._device.type == "cuda":
+            torch.cuda.synchronize()
+        return copies
 
 
 class Offloader:
     """`kept` tensors stay readable on the host, so a checkpoint can be written. `scratch` ones lose their contents."""
 
     def __init__(self, kept: Sequence[torch.Tensor], scratch: Sequence[torch.Tensor], device: torch.device) -> None:
-        self._kept, self._device = [(tensor, _on_host(tensor)) for tensor in kept], device
+        self.kept, self._device = kept, device
         self._scratch = [(tensor.untyped_storage(), tensor.untyped_storage().nbytes()) for tensor in scratch]
-        self._away = False
+        self.away = False
 
-    def offload(self) -> None:
-        if not self._away:
-            for tensor, host in self._kept:
-                tensor.grad = None
-                tensor.data = host.copy_(tensor.data)
-            for storage, _ in self._scratch:
-                storage.resize_(0)
-        self._away = True
+    def offload(self, copies: Mapping[torch.Tensor, torch.Tensor]) -> None:
+        """`copies` have the values of the `kept` tensors."""
+        for tensor in self.kept:
+            tensor.grad, tensor.data = None, copies[tensor]
+        for storage, _ in self._scratch:
+            storage.resize_(0)
+        self.away = True
 
     def onload(self) -> None:
-        if self._away:
-            for tensor, host in self._kept:
-                tensor.data = host.to(self._device, non_blocking=True, copy=True)
+        if self.away:
+            for tensor in self.kept:
+                tensor.data = tensor.data.to(self._device, non_blocking=True, copy=True)
             for storage, size in self._scratch:
                 storage.resize_(size)
-        self._away = False
+        self.away = False
 
 
 class Reference:
     """A second set of weights for the same modules."""
 
     def __init__(self, shards: Sequence[Shard], source: Source) -> None:
-        self._weights = {shard.weight: _on_host(shard.weight) for shard in shards}
+        weights = [shard.weight for shard in shards]
+        self._weights = dict(zip(weights, zeros_on_host(weights, current_device()), strict=True))
         for shard in shards:
             for start, block in shard.read(source.rows):
                 self._weights[shard.weight].view(-1)[start : start + block.numel()] = block.reshape(-1)

@@ -9,9 +9,11 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
-from mcore_rl.bridges.training_format import State
+from mcore_rl.bridges.training_format import STATES, State
+from mcore_rl.distributed.world import current_device
 from mcore_rl.recipe import TrainConfig
 from mcore_rl.trainer.host_adam import HostAdamW
+from mcore_rl.trainer.pinned import zeros_on_host
 
 Held = State | Literal["gradient"]
 
@@ -28,6 +30,9 @@ class _Share:
     @property
     def master(self) -> torch.Tensor:
         return self.adam.get("master", self.handle)
+
+    def state(self, state: State) -> torch.Tensor:
+        return self.master if state == "master" else self.adam[state]
 
 
 class Optimizer:
@@ -83,6 +88,14 @@ class Optimizer:
         self._steps += 1
         return norm
 
+    def span(self, weight: torch.Tensor) -> slice:
+        """The elements of the flattened weight that this rank updates."""
+        return share.span if (share := self._shares.get(weight)) else slice(0, 0)
+
+    def state(self) -> dict[tuple[torch.Tensor, State], torch.Tensor]:
+        """All that this rank holds, by weight and kind."""
+        return {(weight, state): share.state(state) for weight, share in self._shares.items() for state in STATES}
+
     def own_tensors(self) -> list[torch.Tensor]:
         """The state that is no view of the model: an fp32 weight is its own master."""
         if self.train.optimizer_on_host:
@@ -97,10 +110,10 @@ class Optimizer:
         else:
             group = parallel_state.get_expert_data_parallel_group()
         if group.size() == 1:
-            return self._own(weight, held).view(weight.shape).to(weight.device)
+            return self.own(weight, held).view(weight.shape).to(weight.device)
         whole = torch.zeros(weight.numel(), device=weight.device)
         if share := self._shares.get(weight):
-            whole[share.span] = self._own(weight, held)
+            whole[share.span] = self.own(weight, held)
         dist.all_reduce(whole.view(torch.int32), group=group)  # adding integers to zeros keeps every bit
         return whole.view(weight.shape)
 
@@ -109,14 +122,15 @@ class Optimizer:
         if share := self._shares.get(weight):
             first, last = max(start, share.span.start), min(start + values.numel(), share.span.stop)
             if first < last:
-                own = self._own(weight, state)[first - share.span.start : last - share.span.start]
+                own = self.own(weight, state)[first - share.span.start : last - share.span.start]
                 own.copy_(values.reshape(-1)[first - start : last - start])
 
-    def _own(self, weight: Any, held: Held) -> torch.Tensor:
+    def own(self, weight: Any, held: Held) -> torch.Tensor:
+        """This rank's span of something held for `weight`."""
         share = self._shares[weight]
         if held == "gradient":
             return weight.main_grad.view(-1)[share.span]
-        return share.master.detach() if held == "master" else share.adam[held]
+        return share.state(held).detach()
 
     def _adopt(self, part: Any) -> None:
         """Use torch's fused AdamW whatever else is installed, so that the state has one form."""
@@ -138,6 +152,7 @@ class Optimizer:
             groups, betas=betas, eps=self.train.eps, fused=True
         )
         self._adams.append(adam)
+        wanted = []
         for weight, master in zip(weights, masters, strict=True):
             # Each gets its own step tensor. With a shared one, Adam would count a step once per parameter.
             adam.state[master] = {"step": master.new_zeros(())}
@@ -146,7 +161,9 @@ class Optimizer:
             if on_host and weight.dtype != torch.float32:
                 names.append("master")
                 master.data = weight.main_grad.view(-1)[span.start : span.end]
-            for name in names:
-                place = {"pin_memory": master.is_cuda} if on_host else {"device": master.device}
-                adam.state[master][name] = torch.zeros(master.shape, **place)
+            wanted += [(master, name) for name in names]
             self._shares[weight] = _Share(slice(span.start, span.end), master, adam.state[master])
+        likes = [master for master, _ in wanted]
+        zeros = zeros_on_host(likes, current_device()) if on_host else map(torch.zeros_like, likes)
+        for (master, name), tensor in zip(wanted, zeros, strict=True):
+            adam.state[master][name] = tensor

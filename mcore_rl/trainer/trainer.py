@@ -1,5 +1,6 @@
 """One model in training, spread over all ranks."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -30,18 +31,21 @@ from mcore_rl.model.mtp import sum_embedding_gradients
 from mcore_rl.patches import packed_batches
 from mcore_rl.recipe import Recipe
 from mcore_rl.recipe.layout import check_fp8
-from mcore_rl.trainer.checkpoint import fill, load_checkpoint, load_weights, save_checkpoint
+from mcore_rl.trainer.checkpoint import Contents, fill, load_checkpoint, load_weights
 from mcore_rl.trainer.export import export_adapter, export_model
 from mcore_rl.trainer.flops import peak_flops
 from mcore_rl.trainer.heads import add_heads
-from mcore_rl.trainer.memory import Offloader, Reference, explaining_memory
+from mcore_rl.trainer.memory import HostCopies, Offloader, Reference, explaining_memory
 from mcore_rl.trainer.optimizer import Held, Optimizer
 from mcore_rl.trainer.outcome import Outcome
 from mcore_rl.trainer.overlap import WeightGathers
 from mcore_rl.trainer.passes import Passes
+from mcore_rl.trainer.pinned import short_nodes
 from mcore_rl.trainer.provenance import describe_training
+from mcore_rl.trainer.saving import Save
 from mcore_rl.trainer.vision import VisionInputs
 from mcore_rl.trainer.weights import NamedTensors, Weights
+from mcore_rl.utils.logs import log
 from mcore_rl.utils.renamed import Moved
 
 
@@ -95,6 +99,11 @@ class Trainer:
         self._optimizer = Optimizer(self._chunks, recipe.train, self.dtype, self._overlap) if trainable else None
         self._gathers = WeightGathers(self._chunks if self._overlap else [])
         self.passes = Passes(self, self._chunks, padded=layout == "padded")
+        self._save: Save | None = None
+        self._copies: HostCopies | None = None
+        self._prepared = self._saves_live_state = False
+        if trainable and recipe.output:
+            self.prepare_save()
         load_weights(self.source, self.weights, self._optimizer, frozen_only=checkpoint is not None)
         if checkpoint is None:
             new = [shard for shard in self.weights.shards if shard.rule.parameter in self.weights.added]
@@ -138,7 +147,9 @@ class Trainer:
         """Keep a second model's weights, in host memory, for `reference_logprobs`."""
         own = {rule.parameter for rule in self.source.rules if not rule.parameter.startswith(DRAFTER)}
         shards = [shard for shard in self.weights.shards if shard.rule.parameter in own]
-        self._reference = None if self.lora and source is self.source else Reference(shards, source)
+        self._reference = None  # its memory is free for the next
+        if not (self.lora and source is self.source):
+            self._reference = Reference(shards, source)
 
     def reference_logprobs(self, samples: Sequence[Sample], temperature: float = 1.0) -> list[np.ndarray]:
         """With LoRA the adapters are off, so that the base model needs no `set_reference`."""
@@ -158,6 +169,8 @@ class Trainer:
     def step(self, lr: float | None = None) -> float:
         """Update the weights. Returns the gradient's norm before clipping; if not finite, the step is skipped."""
         self.await_weights()
+        if self._save and self._saves_live_state:
+            self._save.wait_for_own_files()
         norm = self.optimizer.step(self.recipe.train.lr if lr is None else lr, self.recipe.critic.lr)
         self._gathers.start()
         return norm
@@ -183,34 +196,65 @@ class Trainer:
 
     def export(self, folder: str | Path) -> None:
         """Write a Hugging Face folder with all of the source's tensors and files."""
+        self.await_weights()
         self._describe()
-        export_model(Path(folder), self.export_weights("master"), self.source, self.dtype, self.lora, self.interrupt)
+        if Path(folder).resolve() == self.source.folder.resolve():  # a save reads the untrained tensors from there
+            self.finish_save()
+        export_model(Path(folder), self.weights, self.optimizer, self.source, self.dtype, self.lora, self.interrupt)
 
     def export_adapter(self, folder: str | Path) -> None:
         """Write the adapters, in fp32, as a folder that PEFT loads."""
         if not self.lora:
             raise ValueError("There are no adapters. Set lora.rank.")
-        export_adapter(Path(folder), self.export_weights("master"), self.source, self.recipe.model.path, self.lora)
+        export_adapter(Path(folder), self.weights, self.optimizer, self.source, self.recipe.model.path, self.lora)
+
+    def prepare_save(self) -> None:
+        """Begin to pin the host memory for saves that do not wait. A recipe with an `output` has it done at once."""
+        if not self._prepared:
+            self._prepared = True
+            self._describe()
+            size = 0 if self._copies else sum(tensor.nbytes for tensor in self.optimizer.state().values())
+            if not (short := short_nodes(size)):
+                self._host_copies()
+            elif self.rank == 0:  # under Ray no rank is the main process, and only this level is shown
+                log.error(f"{short[0]} has no room for a copy of the optimizer's state, so steps will wait for saves.")
 
     def save(self, folder: str | Path, progress: dict[str, Any] | None = None, wait: bool = True) -> None:
-        """Write a training checkpoint. `progress` is any JSON that `load` should return."""
-        self.await_weights()
+        """Write a training checkpoint. `progress` is any JSON that `load` should return.
+
+        Without `wait` it returns once the state is copied to the host. Call `finish_save` before the process ends.
+        """
+        if self._save and not self._save.settled:
+            self.finish_save()
+        began, self._save = time.monotonic(), None
         self._describe()
-        save_checkpoint(Path(folder), self.weights, self.optimizer, self.source, self.dtype, progress or {}, self.lora)
+        if not wait:
+            self.prepare_save()
+        manifest = self._contents.manifest(progress or {})
+        self._saves_live_state = not self._copies
+        jobs = self._contents.jobs(self._copies.refreshed() if self._copies else {})
+        self._save = Save(Path(folder), jobs, manifest, began)
+        if wait:
+            self.finish_save()
 
     def finish_save(self, wait: bool = True) -> bool:
-        """Returns whether the last checkpoint is whole and in its place."""
-        return True
+        """Returns whether the last checkpoint is whole and in its place. Raises RunError if it could not be written."""
+        return self._save is None or self._save.finish(wait)
 
     def load(self, folder: str | Path) -> dict[str, Any]:
         """Take weights and optimizer state from a training checkpoint of any layout."""
         self.await_weights()
+        if self._save and not self._save.settled:
+            self.finish_save()
         return load_checkpoint(Path(folder), self.weights, self.optimizer, self.source, self.lora)
 
     def offload(self) -> None:
         """Leave only the weights on the GPU. Until `onload`, the trainer can score, save and export, but not train."""
         self.await_weights()
-        self._offloader.offload()
+        if not self._offloader.away:
+            if self._save and self._offloader.kept:
+                self._save.wait_for_own_files()
+            self._offloader.offload(self._host_copies().refreshed() if self._offloader.kept else {})
         self.release_memory()
 
     @explaining_memory()
@@ -225,6 +269,14 @@ class Trainer:
     def _offloader(self) -> Offloader:
         buffers = [buffer for chunk in self._chunks for buffer in chunk.buffers + chunk.expert_parallel_buffers]
         return Offloader(self.optimizer.own_tensors(), [buffer.grad_data for buffer in buffers], self.device)
+
+    @cached_property
+    def _contents(self) -> Contents:
+        return Contents(self.weights, self.optimizer, self.source, self.dtype, self.lora)
+
+    def _host_copies(self) -> HostCopies:
+        self._copies = self._copies or HostCopies(list(self.optimizer.state().values()), self.device)
+        return self._copies
 
     def _describe(self) -> None:
         if self.rank == 0 and not self.source.replaced_files:
@@ -255,5 +307,3 @@ class Trainer:
         self._gathers.mark_current()
         if self.recipe.train.mtp_loss:
             sum_embedding_gradients([chunk.module for chunk in chunks])
-
-    _await_weights = await_weights

@@ -31,7 +31,7 @@ class SendingRank(TrainerRank):
     def send(self) -> str | None:
         """Returns the reason if an engine has stopped receiving. That leaves the ranks in step."""
         trainer = self.trainer
-        trainer._await_weights()
+        trainer.await_weights()
         trained = trainer.weights.gather(trainer.source.rules, trainer.lora)
         try:
             self.sender.send(self._tensors.of(trained, self.sender.sends))

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from mcore_rl.bridges.formats import open_model
+from mcore_rl.bridges.training_format import Checkpoint
 from mcore_rl.recipe import load_recipe
 from tests.helpers import arrays, assert_close, is_carried, stored_tensors
 
@@ -14,6 +15,11 @@ def stopped_after(step, unbroken, run):
     later = [f"step-{number}" for number in range(step + 1, 6)]
     shutil.copytree(unbroken.output, run.output, ignore=shutil.ignore_patterns("hf", *later))
     return run.output / "checkpoints" / f"step-{step}"
+
+
+def saved_tensors(folder, state):
+    saved = Checkpoint(folder)
+    return {name: saved.read(name, 0, shape[0], state) for name, shape in saved.shapes.items()}
 
 
 def assert_same_run(run, unbroken):

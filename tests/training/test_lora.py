@@ -14,6 +14,7 @@ from mcore_rl.verify.reference import load_reference, plain_tensors, reference_b
 from tests.helpers import arrays, assert_close, on_ranks, stored_tensors
 from tests.training.ranks import build, results_of
 from tests.training.reference import SAMPLES, expected_pass
+from tests.training.runs import saved_tensors
 
 ALL = r".*layers\.\d+\.(self_attn|linear_attn|mlp|mlp\.shared_expert)\.(\w+_proj|in_proj_\w+)"
 SOME = r".*layers\.[3-7]\.\w+\.(v_proj|in_proj_z|up_proj)"
@@ -105,7 +106,7 @@ def test_a_run_resumes_and_writes_an_adapter_for_peft_and_a_merged_model(toys, r
 
     checkpoint = run.output / "checkpoints" / "step-5"
     assert sorted(path.name for path in checkpoint.iterdir()) == ["checkpoint.json", "exp_avg", "exp_avg_sq", "master"]
-    saved = stored_tensors(checkpoint / "master", "*")
+    saved = saved_tensors(checkpoint, "master")
     assert saved.keys() == set(map(plain_name, stored_tensors(run.output / "adapter", "*.safetensors")))
     assert len(saved) == 2 * (3 * 5 + 4 + 4 * 3)
     assert stored_tensors(run.output / "hf").keys() == stored_tensors(base).keys()

@@ -6,13 +6,16 @@ from functools import partial
 
 import pytest
 
+from mcore_rl import sft
 from mcore_rl.distributed.devices import keep_launch_order
+from mcore_rl.errors import UserError
 from mcore_rl.recipe import ParallelConfig
 from mcore_rl.utils.logs import hush_megatron
 from tests.helpers import arrays, assert_close, on_ranks
 from tests.training.ranks import build
 from tests.training.reference import SAMPLES
 
+SETTING = "CUDA_DEVICE_MAX_CONNECTIONS"
 WARNING = "The next bucket's parameter all-gather operation has already been dispatched."
 
 
@@ -78,8 +81,34 @@ def test_megatrons_warning_about_the_order_is_not_hidden():
     assert [str(warning.message) for warning in said] == [WARNING]
 
 
+def setting_and_warnings(recipe):
+    with warnings.catch_warnings(record=True) as said:
+        hush_megatron()
+        build(recipe).forward_backward(SAMPLES[3:])
+    return os.environ.get(SETTING), any(SETTING in str(warning.message) for warning in said)
+
+
+@pytest.mark.full
+def test_megatron_is_heard_if_tp_has_more_than_one_queue(toys, monkeypatch):
+    for value in ("8", "1"):
+        monkeypatch.setenv(SETTING, value)
+        assert on_ranks(setting_and_warnings, toys("qwen3"), "tp=2") == (value, value != "1")
+
+
+def refuse_with_the_setting(run):
+    raise UserError(f"{SETTING} is {os.environ.get(SETTING)}")
+
+
+def test_the_ranks_of_sft_get_the_setting(run, monkeypatch, capsys):
+    monkeypatch.setenv(SETTING, "")  # so that it is restored afterwards
+    monkeypatch.delenv(SETTING)
+    monkeypatch.setattr(sft, "train", refuse_with_the_setting)
+    assert run.train("tp=2") == 2
+    assert f"{SETTING} is 1" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(("tp", "own", "expected"), [(1, None, None), (2, None, "1"), (2, "8", "8")])
 def test_tp_gets_one_queue_to_the_gpu_unless_the_user_has_chosen(monkeypatch, tp, own, expected):
-    monkeypatch.setattr(os, "environ", {"CUDA_DEVICE_MAX_CONNECTIONS": own} if own else {})
+    monkeypatch.setattr(os, "environ", {SETTING: own} if own else {})
     keep_launch_order(ParallelConfig(tp=tp))
-    assert os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == expected
+    assert os.environ.get(SETTING) == expected

@@ -11,7 +11,7 @@ from mcore_rl.run.folder import RunFolder
 from mcore_rl.toy.model import write_toy
 from tests.helpers import CONFIGS, assert_identical, on_ranks, stored_tensors
 from tests.training.ranks import build
-from tests.training.runs import assert_same_run, stopped_after
+from tests.training.runs import assert_same_run, saved_tensors, stopped_after
 
 
 def test_ep_2_resumes_on_one_rank(unbroken, run):
@@ -54,10 +54,11 @@ def test_a_checkpoint_serves_as_a_model(unbroken, run):
 
 def load_in_small_buckets(recipe, checkpoint, copy):
     from mcore_rl.bridges import tensor_files
+    from mcore_rl.trainer import checkpoint as module
     from mcore_rl.trainer import weights
 
     trainer, read, sizes = build(recipe), tensor_files.TensorReader.read, []
-    weights.BUCKET_BYTES = tensor_files.BUCKET_BYTES = 2048
+    module.PIECE_BYTES = weights.BUCKET_BYTES = tensor_files.BUCKET_BYTES = 2048
 
     def counted(*args):
         sizes.append((values := read(*args)).nbytes)
@@ -74,7 +75,7 @@ def test_the_state_passes_through_another_layout_a_bucket_at_a_time_and_bit_for_
     folders = (unbroken.output / "checkpoints/step-2", tmp_path / "copy")
     assert on_ranks(load_in_small_buckets, toys("short-moe"), "tp=2 etp=2 dp=2", *folders) == 2048
     for state in ("master", "exp_avg", "exp_avg_sq"):
-        assert_identical(*(stored_tensors(folder / state, "rank-*") for folder in folders))
+        assert_identical(*(saved_tensors(folder, state) for folder in folders))
 
 
 def flip_a_bit(path):
@@ -84,7 +85,7 @@ def flip_a_bit(path):
 
 
 def from_the_future(path):
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 3}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 4}))
 
 
 @pytest.mark.parametrize(
@@ -95,7 +96,7 @@ def from_the_future(path):
         ("source/config.json", lambda path: path.unlink(), "source/config.json is missing"),
         ("checkpoint.json", lambda path: path.unlink(), "checkpoint.json is missing"),
         ("checkpoint.json", lambda path: path.write_text("{"), "is damaged"),
-        ("checkpoint.json", from_the_future, "has checkpoint format 3"),
+        ("checkpoint.json", from_the_future, "has checkpoint format 4"),
         ("..", lambda path: shutil.rmtree(path.resolve()), "checkpoints of the run"),
     ],
 )
