@@ -16,7 +16,7 @@ train:
   lr: 1.0e-6
   save_every: 50
   val_every: 20
-rollout: {n: 8, max_new_tokens: 1024, gpu_memory: 0.5}
+rollout: {n: 8, max_new_tokens: 1024, gpu_memory: 0.6}
 algorithm: {advantage: grpo}
 reward: {function: gsm8k}
 output: runs/grpo-dense

@@ -1,38 +1,76 @@
+import math
 import sys
-from dataclasses import replace
 
-from mcore_rl.bridges.families import read_architecture
-from mcore_rl.bridges.locate import config_folder, read_json
-from mcore_rl.planning.memory import GIB, RESERVE
-from mcore_rl.planning.plan import Planner, overrides
+from mcore_rl.data.problems import plural
+from mcore_rl.distributed.placement import count_engines
+from mcore_rl.planning.engine import EngineEstimate, estimate_engine
+from mcore_rl.planning.memory import GIB
+from mcore_rl.planning.nodes import Cluster, nodes_spanned
+from mcore_rl.planning.plan import Parts, Plan, Planner, total
+from mcore_rl.planning.proposals import overrides, propose
 from mcore_rl.recipe import Recipe, require
+from mcore_rl.recipe.layout import world_size
+from mcore_rl.run.dry_run import DryRun, describe_model
 
 
 def run(recipe: Recipe, gpus: int, gpu_memory: float, gpus_per_node: int = 8, host_memory: float | None = None) -> int:
     require(recipe, "model.path")
-    model = read_architecture(read_json(config_folder(recipe.model.path) / "config.json"))
-    if model.model_type == "qwen3_next":  # its config does not mention the head that it is published with
-        model = replace(model, mtp_layers=model.mtp_layers or 1)
-    rl = recipe.asks_for_rl
-    planner = Planner(model, gpus, gpu_memory * GIB, rl, recipe.data.max_length + rl * recipe.rollout.max_new_tokens)
+    cluster = Cluster(gpus, gpu_memory * GIB, gpus_per_node, host_memory and host_memory * GIB)
+    checks = DryRun(describe_model(recipe.model.path), cluster, recipe.asks_for_rl)
+    checks.names(recipe)
+    planner = Planner(checks.source.model, cluster, recipe.data.max_length + checks.rl * recipe.rollout.max_new_tokens)
     try:
-        plan = planner.plan(recipe)
-        print(f"{'RL' if rl else 'SFT'} with {overrides(plan.recipe)}\n\n{'GiB':<16}{'GPU':>8}{'host':>8}")
-        for name, size in (plan.memory.gpu | {"reserve": RESERVE}).items():
-            print(f"{name:<16}{size / GIB:8.1f}{plan.memory.host.get(name, 0) / GIB:8.1f}")
-        total, host = plan.memory.peak + RESERVE, sum(plan.memory.host.values())
-        print(f"{'fullest rank':<16}{total / GIB:8.1f}{host / GIB:8.1f}")
-        if rl:
-            print(f"vLLM, awake, takes {recipe.rollout.gpu_memory * gpu_memory:.1f} GiB of each of its GPUs.")
+        resolved, spec = checks.layout(recipe), checks.engine(recipe)
+        plan = planner.plan(resolved, estimate_engine(spec, cluster.gpu_bytes) if spec else None)
+        _show(plan, recipe, planner)
     finally:  # an impossible layout gets proposals too
-        proposals = planner.proposals(recipe)
-        print(
-            "\nLayouts that fit, the likely fastest first:" if proposals else f"\nNo layout fits on {gpus} such GPUs."
-        )
+        proposals = propose(planner, checks, recipe)
+        print("Layouts that fit, the likely fastest first:" if proposals else f"No layout fits on {gpus} such GPUs.")
         for one in proposals:
-            print(f"  {(one.memory.peak + RESERVE) / GIB:5.1f} GiB  {overrides(one.recipe)}")
+            notes = "; ".join([f"host {total(one.host) / GIB:.0f} GiB a node", *_crossings(one.recipe, cluster)])
+            print(f"  {one.peak / GIB:5.1f} GiB  {overrides(one.recipe, recipe)}\n{'':13}({notes})")
     if plan.problems:
         print("\nThe recipe does not fit.", *plan.problems, file=sys.stderr)
         return 1
-    print("\nThe recipe fits.")
+    print(f"\nThe recipe fits, with {1 - plan.peak / cluster.gpu_bytes:.0%} of the trainer's fullest GPU to spare.")
     return 0
+
+
+def _show(plan: Plan, given: Recipe, planner: Planner) -> None:
+    nodes, crossings = plural(len(planner.cluster.nodes), "node"), _crossings(plan.recipe, planner.cluster)
+    print(f"{'RL' if plan.engine else 'SFT'} on {nodes} with {overrides(plan.recipe, given)}")
+    print(f"{'; '.join(crossings) or 'Every TP, CP and EP group stays inside a node'}.\n")
+    _table("GPU, GiB", plan.phases, "fullest rank")
+    _table("Host, GiB", {"node": plan.host}, "fullest node")
+    if plan.save_copy:
+        print(f"A save goes on in the background if a node has room for a copy of {plan.save_copy / GIB:.1f} GiB.\n")
+    if plan.engine:
+        _table("vLLM, GiB", {"GPU": plan.engine.gpu}, "awake")
+        _show_concurrency(plan.recipe, plan.engine)
+
+
+def _show_concurrency(recipe: Recipe, engine: EngineEstimate) -> None:
+    engines = count_engines(recipe.rollout, world_size(recipe.parallel), on_gpu=True)
+    kv, states = (blocks * engine.block_bytes / 2**20 for blocks in (engine.kv_blocks, engine.state_blocks))
+    print(
+        f"On each GPU a sequence of {engine.context} tokens takes {kv:.1f} MiB of KV cache, in blocks of "
+        f"{engine.block_tokens} tokens{f', and {states:.1f} MiB of recurrent states' * bool(states)}.\n"
+        f"An engine has room for {engine.sequences} such sequences, and runs at most {engine.max_sequences} at once. "
+        f"With {plural(engines, 'engine')} of {plural(recipe.rollout.ranks, 'GPU')}, a step gives each "
+        f"{math.ceil(recipe.train.batch_size * recipe.rollout.n / engines)}.\n"
+    )
+
+
+def _table(title: str, columns: dict[str, Parts], sum_name: str) -> None:
+    names = sorted(dict.fromkeys(name for parts in columns.values() for name in parts), key="reserve".__eq__)
+    rows = {name: [parts.get(name, 0) for parts in columns.values()] for name in names}
+    print(f"{title:<16}" + "".join(f"{name:>8}" for name in columns))
+    for name, sizes in (rows | {sum_name: [total(parts) for parts in columns.values()]}).items():
+        print(f"{name:<16}" + "".join(f"{size / GIB:8.1f}" for size in sizes))
+    print()
+
+
+def _crossings(recipe: Recipe, cluster: Cluster) -> list[str]:
+    spans = nodes_spanned(recipe.parallel, cluster.gpus_per_node)
+    spans["vLLM's TP"] = math.ceil(recipe.rollout.tp / cluster.gpus_per_node)
+    return [f"{name} spans {count} nodes" for name, count in spans.items() if count > 1]

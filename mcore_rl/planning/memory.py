@@ -1,49 +1,35 @@
-"""The memory of the fullest rank, on its GPU and on the host. docs/planning.md sets it beside measurements."""
+"""The memory of a trainer's rank, on its GPU and on the host. docs/planning.md sets it beside measurements."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import Any, NamedTuple
 
 from mcore_rl.bridges.architecture import Architecture
-from mcore_rl.bridges.families import family_of
-from mcore_rl.bridges.families.blocks import mtp, value_head
-from mcore_rl.model.additions import choose_lora
 from mcore_rl.model.mixers import MIXERS
+from mcore_rl.planning.parameters import trained_parameters
 from mcore_rl.recipe import Recipe
-from mcore_rl.recipe.schema import LoraConfig
 
 GIB = 2**30
-RESERVE = 2 * GIB
-"""For CUDA's context, NCCL's buffers and the allocator's gaps."""
 HEAD_LOGITS = 1 << 30
-SMALLEST_CACHE = 2 * GIB
 
 
 @dataclass
 class Estimate:
-    """In bytes."""
+    """In bytes, at the peak of a step."""
 
     gpu: dict[str, float]
     host: dict[str, float]
+    saved: float
+    """The rank's share of a checkpoint."""
 
     @property
     def peak(self) -> float:
         return sum(self.gpu.values())
 
 
-def estimate(recipe: Recipe, model: Architecture, tokens: int) -> Estimate:
-    """For micro-batches of `tokens`. The layout has to be resolved."""
-    stages = (_stage(recipe, model, stage, tokens) for stage in range(recipe.parallel.pp))
-    return max(stages, key=lambda one: one.peak)
-
-
-def engine_need(recipe: Recipe, model: Architecture) -> float:
-    """The least that vLLM needs on each of its GPUs."""
-    served = _list_parameters(model, (0, None, None), bool(recipe.rollout.draft_tokens), False)
-    return 2 * sum(one.size for one in served) / recipe.rollout.tp + SMALLEST_CACHE
+def estimate_stages(recipe: Recipe, model: Architecture, tokens: int) -> list[Estimate]:
+    """Estimates a rank of each pipeline stage, for micro-batches of `tokens`. The layout has to be resolved."""
+    return [_stage(recipe, model, stage, tokens) for stage in range(recipe.parallel.pp)]
 
 
 def _stage(recipe: Recipe, model: Architecture, stage: int, tokens: int) -> Estimate:
@@ -55,12 +41,9 @@ def _stage(recipe: Recipe, model: Architecture, stage: int, tokens: int) -> Esti
 
     held = learning = updated = 0.0
     embeds = stage == 0 or (last and (model.tied_head or recipe.train.mtp_loss > 0))
-    for name, size, split, expert, trained in _parameters(recipe, model):
-        if number := re.match(r"decoder\.layers\.(\d+)", name):
-            here = int(number[1]) // 2 in layers
-        else:
-            here = embeds if name.startswith("embedding") else last
-        if here:
+    places = {*layers, *["embedding"] * embeds, *["end"] * last}
+    for (place, split, expert, trained), size in trained_parameters(recipe, model).items():
+        if place in places:
             own = size / (expert_ranks if expert else parallel.tp if split else 1)
             held += own
             learning += own * trained
@@ -75,11 +58,20 @@ def _stage(recipe: Recipe, model: Architecture, stage: int, tokens: int) -> Esti
     logits = min(HEAD_LOGITS / parallel.tp, tokens / parallel.cp * model.vocab_size / parallel.tp) if last else 0
     activations = (kept * in_flight + max(working, logits)) * width
     gpu = {"weights": held * width, "gradients": learning * 4, "optimizer": 0 if on_host else state}
-    host = {"optimizer": state * on_host, "activations": inputs * in_flight * width * (recompute == "offload")}
+    host = {"optimizer": state * on_host}
+    if recompute == "offload":  # torch rounds each pinned tensor up to a power of two
+        count = 2 * len(mixers)
+        host["activations"] = count * in_flight * 2 ** math.ceil(math.log2(inputs * width / count))
+
+    # These do not coincide with the activations' peak, so only their excess over it counts.
+    others = {"start-up": 4 * updated * (on_host and width == 2)}  # Megatron makes the master weights on the GPU
+    base_is_reference = (recipe.lora.rank or recipe.lora.path) and not recipe.algorithm.reference_reset_every
+    if recipe.algorithm.kl_coef and not base_is_reference:
+        host["reference"] = held * width
+        others["reference"] = (held + max(working, logits)) * width
     gpu["activations"] = activations
-    if on_host and width == 2 and 4 * updated > activations:  # Megatron makes the master weights on the GPU
-        gpu["start-up"] = 4 * updated - activations
-    return Estimate(gpu, host)
+    name, size = max(others.items(), key=lambda other: other[1])
+    return Estimate(gpu | ({name: size - activations} if size > activations else {}), host, 12 * updated)
 
 
 def _activations(
@@ -105,30 +97,3 @@ def _activations(
         kept, working = inputs * (recompute == "full"), 2 * largest
     heads = last * (6 * (recipe.train.mtp_loss > 0) + 2 * recipe.has_critic)
     return (kept + (4 + heads) * stream) * tokens, working * tokens, inputs * tokens
-
-
-class _Parameter(NamedTuple):
-    name: str
-    size: int
-    split: bool
-    """By TP."""
-    expert: bool
-    trained: bool
-
-
-def _parameters(recipe: Recipe, model: Architecture) -> list[_Parameter]:
-    lora = recipe.lora
-    settings = lora.rank, None if lora.targets is None else tuple(lora.targets), lora.path
-    return _list_parameters(model, settings, bool(recipe.train.mtp_loss), recipe.has_critic)
-
-
-@cache
-def _list_parameters(model: Architecture, settings: tuple[Any, ...], drafts: bool, critic: bool) -> list[_Parameter]:
-    base, (rank, targets, path) = family_of(model.model_type).rules(model), settings
-    lora = choose_lora(LoraConfig(rank, None, targets, path), base)
-    added = (lora.rules if lora else []) + mtp(model) * drafts + value_head(model) * critic
-    return [
-        _Parameter(r.parameter, math.prod(r.shard_shape(1)) * (r.experts or 1), bool(r.split), bool(r.experts), trained)
-        for rules, trained in ((base, not lora), (added, True))
-        for r in rules
-    ]

@@ -1,102 +1,149 @@
-"""Whether a recipe fits its GPUs, and which layouts would."""
+"""Whether a recipe fits its GPUs in every phase of a run, and its nodes' host memory."""
 
-from dataclasses import dataclass, replace
-from itertools import product
+from collections import defaultdict
+from dataclasses import dataclass
 
 from mcore_rl.bridges.architecture import Architecture
-from mcore_rl.distributed.placement import count_engines, trainer_gpus
-from mcore_rl.errors import UserError
-from mcore_rl.planning.memory import GIB, RESERVE, Estimate, engine_need, estimate
-from mcore_rl.recipe import ParallelConfig, Recipe
-from mcore_rl.recipe.layout import check_fp8, resolve_layout
+from mcore_rl.distributed.placement import count_engines
+from mcore_rl.planning.engine import EngineEstimate
+from mcore_rl.planning.memory import GIB, Estimate, estimate_stages
+from mcore_rl.planning.nodes import Cluster
+from mcore_rl.planning.transfers import export_bytes, receiver_bytes, sender_bytes
+from mcore_rl.recipe import Recipe
+from mcore_rl.recipe.layout import world_size
+from mcore_rl.weight_sync.sync import SPARE_MEMORY
 
-NODE = 8
-"""TP and CP stay within so many GPUs."""
-_RECOMPUTE_COST = {"none": 1.0, "selective": 1.12, "full": 1.3, "offload": 1.45}
+HEADROOM = 0.1
+"""The share of memory that a plan leaves free, for the error of its estimates and for unevenly loaded experts."""
+RESERVE = 2 * GIB
+"""On a GPU, for a process's CUDA context, NCCL's buffers and the allocator's gaps."""
+PROCESS = 4 * GIB
+"""On the host, for a rank's or an engine worker's Python, torch and CUDA."""
+
+type Parts = dict[str, float]
+"""Bytes, by what they hold."""
 
 
 @dataclass
 class Plan:
     recipe: Recipe
     """With its layout resolved."""
-    memory: Estimate
+    phases: dict[str, Parts]
+    """The trainer's fullest GPU in a `step`, a `push` and an `export`."""
+    host: Parts
+    """The fullest node."""
+    save_copy: float
+    """What a node needs besides, for saves to go on in the background. Without it they make the next step wait."""
+    engine: EngineEstimate | None
     problems: list[str]
+
+    @property
+    def peak(self) -> float:
+        return max(map(total, self.phases.values()))
+
+
+def total(parts: Parts) -> float:
+    return sum(parts.values())
 
 
 @dataclass
 class Planner:
     model: Architecture
-    gpus: int
-    gpu_bytes: float
-    rl: bool
+    cluster: Cluster
     longest: int
     """The most tokens in a sample."""
+    headroom: float = HEADROOM
 
-    def plan(self, recipe: Recipe) -> Plan:
-        """Raises UserError for a layout that cannot be."""
-        rollout = recipe.rollout
-        devices = trainer_gpus(rollout, self.gpus) if self.rl else self.gpus
-        recipe = replace(recipe, parallel=resolve_layout(recipe.parallel, self.model, devices))
-        if recipe.model.fp8:
-            check_fp8(recipe.parallel.tp, self.model)
-        if (recipe.train.mtp_loss or rollout.draft_tokens) and not self.model.mtp_layers:
-            raise UserError("The model has no MTP head. Set train.mtp_loss and rollout.draft_tokens to 0.")
-        memory, problems = estimate(recipe, self.model, max(recipe.train.tokens_per_microbatch, self.longest)), []
-        if self.rl:
-            count_engines(rollout, devices or 1, on_gpu=True)
-            problems += self._add_engine(recipe, memory)
-        if (need := memory.peak + RESERVE) > self.gpu_bytes:
-            problems.append(f"A GPU needs {need / GIB:.1f} GiB while training, and has {self.gpu_bytes / GIB:.1f}.")
-        return Plan(recipe, memory, problems)
+    def plan(self, recipe: Recipe, engine: EngineEstimate | None = None) -> Plan:
+        """Takes a recipe that has passed the run's checks, and in RL the estimate of its engines."""
+        stages = estimate_stages(recipe, self.model, max(recipe.train.tokens_per_microbatch, self.longest))
+        offloads = engine is not None and self._offloads(recipe, stages)
+        phases = self._phases(recipe, stages, engine, offloads)
+        plan = Plan(recipe, phases, *self._host(recipe, stages, engine, offloads), engine, [])
+        if engine:
+            plan.problems += self.engine_problems(recipe, engine)
+        plan.problems += self._gpu_problems(plan, offloads) + self._host_problems(plan)
+        return plan
 
-    def proposals(self, recipe: Recipe, count: int = 5) -> list[Plan]:
-        """Layouts that fit, those likely to be fastest first; for each, the cheapest settings that make it fit."""
-        plans, sizes = [], [2**power for power in range(self.gpus.bit_length())]
-        stages = [n for n in range(1, len(self.model.mixers) + 1) if self.gpus % n == 0]
-        for tp, cp, pp, ep in product(sizes, sizes, stages, sizes if self.model.moe else [1]):
-            if tp * cp > NODE:
-                continue
-            for on_host, recompute in product((False, True), _RECOMPUTE_COST):
-                train = replace(recipe.train, recompute=recompute, optimizer_on_host=on_host)
-                try:
-                    plan = self.plan(replace(recipe, parallel=ParallelConfig(tp, pp, cp, ep), train=train))
-                except UserError:
-                    break
-                if not plan.problems:
-                    plans.append(plan)
-                    break
-        return sorted(plans, key=lambda plan: _cost(plan.recipe))[:count]
-
-    def _add_engine(self, recipe: Recipe, memory: Estimate) -> list[str]:
-        rollout, problems = recipe.rollout, []
-        share, need = rollout.gpu_memory * self.gpu_bytes, engine_need(recipe, self.model)
-        if share < need:
-            problems.append(f"vLLM needs {need / GIB:.1f} GiB a GPU. Raise rollout.tp or rollout.gpu_memory.")
-        if not rollout.colocate:
-            return problems
-        memory.gpu["weight buckets"] = rollout.bucket_mib * 2**20
-        if not rollout.sleeps:
-            memory.gpu["vLLM"] = share
-            return problems
-        memory.gpu["vLLM, asleep"] = RESERVE
-        room = self.gpu_bytes - share - 2 * RESERVE - memory.gpu["weights"]
-        crowded = memory.gpu["gradients"] + memory.gpu["optimizer"] > room
-        if crowded if rollout.offload is None else rollout.offload:
-            memory.host["optimizer"] += memory.gpu["optimizer"]
-        if room < 0 or (crowded and rollout.offload is False):
-            problems.append("vLLM, awake, does not fit beside the trainer. Lower rollout.gpu_memory.")
+    def engine_problems(self, recipe: Recipe, engine: EngineEstimate) -> list[str]:
+        """Those that no layout of the trainer would mend. vLLM measures what it takes, so that needs no headroom."""
+        problems, need = engine.problems(self.headroom), total(engine.gpu) + receiver_bytes(recipe, self.model)
+        if not problems and need > (have := self.cluster.gpu_bytes):
+            return [
+                f"An engine's GPU needs {need / GIB:.1f} GiB during a push, and has {have / GIB:.1f}. "
+                "Lower rollout.gpu_memory or rollout.bucket_mib."
+            ]
         return problems
 
+    def _offloads(self, recipe: Recipe, stages: list[Estimate]) -> bool:
+        """Foresees whether the run moves the optimizer's state to the host between updates."""
+        rollout = recipe.rollout
+        if not rollout.colocate or rollout.offload is not None:
+            return bool(rollout.colocate and rollout.offload)
+        held = max(total(_lasting(stage)) for stage in stages) + RESERVE
+        return 1 - held / self.cluster.gpu_bytes < rollout.gpu_memory + SPARE_MEMORY
 
-def _cost(recipe: Recipe) -> float:
-    """A rule of thumb for the time of a step, never measured on several GPUs."""
-    parallel = recipe.parallel
-    traffic = 0.08 * (parallel.tp.bit_length() - 1) + 0.05 * (parallel.cp.bit_length() - 1)
-    traffic += 0.03 * (parallel.ep.bit_length() - 1) + 0.15 * (parallel.ep > NODE) + 0.06 * (parallel.pp - 1)
-    return (1 + traffic) * _RECOMPUTE_COST[recipe.train.recompute] * (1.5 if recipe.train.optimizer_on_host else 1)
+    def _phases(
+        self, recipe: Recipe, stages: list[Estimate], engine: EngineEstimate | None, offloads: bool
+    ) -> dict[str, Parts]:
+        step = dict(max((stage.gpu for stage in stages), key=total))
+        idle = max(({"weights": stage.gpu["weights"]} if offloads else _lasting(stage) for stage in stages), key=total)
+        pushing = sender_bytes(recipe, self.model)
+        if engine and recipe.rollout.colocate:
+            step["vLLM"] = RESERVE if recipe.rollout.sleeps else total(engine.gpu)
+            idle["vLLM"] = total(engine.gpu)
+            pushing += receiver_bytes(recipe, self.model)
+        phases = {"step": step} | ({"push": idle | {"buffers": pushing}} if engine else {})
+        phases["export"] = idle | {"buffers": export_bytes(recipe, self.model)}
+        return {name: parts | {"reserve": RESERVE} for name, parts in phases.items()}
+
+    def _host(
+        self, recipe: Recipe, stages: list[Estimate], engine: EngineEstimate | None, offloads: bool
+    ) -> tuple[Parts, float]:
+        """Returns what the fullest node needs, and the largest copy that a node's ranks make for a save."""
+        rollout, ranks = recipe.rollout, world_size(recipe.parallel)
+        by_stage = [stage.host | {"processes": PROCESS} for stage in stages]
+        for parts, stage in zip(by_stage, stages, strict=True):
+            parts["optimizer"] += stage.gpu["optimizer"] * offloads
+        nodes: list[Parts] = [defaultdict(float) for _ in self.cluster.nodes]
+        copies = [0.0] * len(nodes)
+        for rank in range(ranks):
+            number, node = rank * len(stages) // ranks, rank // self.cluster.gpus_per_node
+            for name, size in by_stage[number].items():
+                nodes[node][name] += size
+            if not (offloads and stages[number].gpu["optimizer"]):  # a save is written from the offloaded state
+                copies[node] += stages[number].saved
+        if engine:
+            first = 0 if rollout.colocate else ranks
+            for gpu in range(first, first + count_engines(rollout, ranks, on_gpu=True) * rollout.ranks):
+                nodes[gpu // self.cluster.gpus_per_node]["processes"] += PROCESS
+        return {name: size for name, size in max(nodes, key=total).items() if size}, max(copies)
+
+    def _gpu_problems(self, plan: Plan, offloads: bool) -> list[str]:
+        problems, have = [], self.cluster.gpu_bytes
+        for name, parts in plan.phases.items():
+            if (need := total(parts)) > have * (1 - self.headroom):
+                during = {"step": "while training", "push": "during a push", "export": "during an export"}[name]
+                problems.append(f"A GPU needs {need / GIB:.1f} GiB {during}, and has {self._usable(have)}.")
+                if name != "step" and "vLLM" in parts:
+                    problems[-1] += f" Lower rollout.gpu_memory{', or set rollout.offload=true' * (not offloads)}."
+        return problems
+
+    def _host_problems(self, plan: Plan) -> list[str]:
+        need, have = total(plan.host), self.cluster.host_bytes
+        if have is None or need <= have * (1 - self.headroom):
+            return []
+        largest = max(plan.host, key=plan.host.__getitem__)
+        return [
+            f"A node needs {need / GIB:.1f} GiB of host memory, {plan.host[largest] / GIB:.1f} of them for the "
+            f"{largest}, and has {self._usable(have)}. Use more nodes, or train fewer weights with lora.rank."
+        ]
+
+    def _usable(self, size: float) -> str:
+        usable = f", or {size * (1 - self.headroom) / GIB:.1f} with {self.headroom:.0%} headroom"
+        return f"{size / GIB:.1f}{usable * bool(self.headroom)}"
 
 
-def overrides(recipe: Recipe) -> str:
-    sizes = [f"parallel.{name}={getattr(recipe.parallel, name)}" for name in ("tp", "pp", "cp", "ep", "dp")]
-    on_host = ["train.optimizer_on_host=true"] * recipe.train.optimizer_on_host
-    return " ".join([*sizes, f"train.recompute={recipe.train.recompute}", *on_host])
+def _lasting(stage: Estimate) -> Parts:
+    """What a rank holds between steps."""
+    return {name: stage.gpu[name] for name in ("weights", "gradients", "optimizer")}

@@ -1,11 +1,16 @@
-"""The planner's check, before a run starts on this machine's GPUs."""
+"""The planner's check, before a run starts on this machine's GPUs. Other nodes are taken to be like this one."""
 
+import os
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from mcore_rl.errors import MEMORY_REMEDY, UserError
+from mcore_rl.inference.engine import EngineSpec
+from mcore_rl.planning.nodes import Cluster
 from mcore_rl.run.inputs import Inputs
 from mcore_rl.utils.logs import log
 
@@ -13,23 +18,45 @@ DOUBT = 1.15
 """An estimate can be off by this much, so a recipe that misses by less only gets a warning."""
 
 
-def check_memory(inputs: Inputs[Any], gpus: int, new_tokens: int | None = None) -> None:
-    """`new_tokens` is given in RL."""
-    if not torch.cuda.is_available():
-        return
-    from mcore_rl.planning.plan import Planner  # it imports Megatron
+def check_memory(inputs: Inputs[Any], gpus: int, spec: EngineSpec | None = None) -> None:
+    """`spec` is given in RL."""
+    if torch.cuda.is_available():
+        local = int(os.environ.get("LOCAL_WORLD_SIZE", 0)) or torch.cuda.device_count()
+        check_fit(inputs, Cluster(gpus, torch.cuda.get_device_properties(0).total_memory, local, host_bytes()), spec)
 
-    recipe, total = inputs.recipe, torch.cuda.get_device_properties(0).total_memory
-    rl, longest = new_tokens is not None, inputs.train.longest + (new_tokens or 0)
-    batch = longest * recipe.train.batch_size * (recipe.rollout.n if rl else 1)
+
+def check_fit(inputs: Inputs[Any], cluster: Cluster, spec: EngineSpec | None = None) -> None:
+    from mcore_rl.planning.engine import estimate_engine  # these import Megatron
+    from mcore_rl.planning.plan import Planner
+
+    recipe, longest = inputs.recipe, spec.context if spec else inputs.train.longest
+    batch = longest * recipe.train.batch_size * (recipe.rollout.n if spec else 1)
     train = replace(recipe.train, tokens_per_microbatch=min(recipe.train.tokens_per_microbatch, batch))
 
     def problems(slack: float) -> str:
-        return " ".join(
-            Planner(inputs.source.model, gpus, total * slack, rl, longest).plan(replace(recipe, train=train)).problems
+        larger = replace(
+            cluster, gpu_bytes=cluster.gpu_bytes * slack, host_bytes=(cluster.host_bytes or 0) * slack or None
         )
+        engine = estimate_engine(spec, larger.gpu_bytes) if spec else None
+        planner = Planner(inputs.source.model, larger, longest, headroom=0)
+        return " ".join(planner.plan(replace(recipe, train=train), engine).problems)
 
     if found := problems(1):
         if problems(DOUBT):
-            raise UserError(f"The run would not fit. {found} {MEMORY_REMEDY}")
+            raise UserError(f"The run would not fit. {found} {MEMORY_REMEDY * ('A GPU needs' in found)}".strip())
         log.warning(f"The run may not fit. {found}")
+
+
+def host_bytes(root: Path = Path("/")) -> int:
+    """Returns this machine's memory or, if less, what the control groups of its scheduler or container allow."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    files = {"": ("", "memory.max"), "memory": ("memory", "memory.limit_in_bytes")}  # versions 2 and 1
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controller, group = line.split(":", 2)
+            if controller in files:
+                (mount, name), own = files[controller], Path(group.lstrip("/"))
+                for folder in (own, *own.parents):
+                    with suppress(OSError, ValueError):  # a group with no limit says `max`
+                        limits.append(int((root / "sys/fs/cgroup" / mount / folder / name).read_text()))
+    return min(limits)

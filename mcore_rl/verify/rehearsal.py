@@ -9,8 +9,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from mcore_rl.bridges.families import family_of, read_architecture
-from mcore_rl.bridges.locate import config_folder, read_json
+from mcore_rl.bridges.locate import config_folder
 from mcore_rl.bridges.lora import kind_of
 from mcore_rl.bridges.source import copy_side_files
 from mcore_rl.data.dataset import load_chats, load_prompts
@@ -18,9 +17,10 @@ from mcore_rl.data.renderer import Renderer
 from mcore_rl.errors import RunError, UserError
 from mcore_rl.model.additions import choose_lora
 from mcore_rl.recipe import Recipe, dump_recipe, require
-from mcore_rl.recipe.layout import resolve_layout
 from mcore_rl.recipe.schema import LoraConfig
 from mcore_rl.rollout.tools.toolbox import tool_schemas
+from mcore_rl.run.dry_run import checked_engine, describe_model
+from mcore_rl.run.inputs import checked_for_training
 from mcore_rl.toy.model import shrink, write_random_model
 from mcore_rl.utils.logs import log
 
@@ -30,10 +30,11 @@ LAYERS, ROWS, TOKENS, NEW_TOKENS = 4, 2, 512, 16
 def rehearse(command: str, recipe: Recipe) -> None:
     require(recipe, "model.path", "data.train")
     files = config_folder(recipe.model.path)
-    config = read_json(files / "config.json")
-    model = read_architecture(config)
-    resolve_layout(recipe.parallel, model)
-    if lora := choose_lora(recipe.lora, family_of(model.model_type).rules(model)):  # a given one would not fit the toy
+    source = describe_model(recipe.model.path)
+    checked_for_training(recipe, source, None)  # the layouts at their real sizes, which the toy's are not
+    if command == "rl":
+        checked_engine(recipe, source)
+    if lora := choose_lora(recipe.lora, source.rules):  # a given one would not fit the toy
         recipe = replace(recipe, lora=LoraConfig(lora.rank, lora.alpha, sorted(set(map(kind_of, lora.adapted)))))
     renderer = Renderer.load(files, recipe.data, recipe.model.trust_remote_code)
     load = load_chats if command == "sft" else partial(load_prompts, tools=tool_schemas(recipe.rollout))
@@ -44,7 +45,7 @@ def rehearse(command: str, recipe: Recipe) -> None:
         folder = Path(name)
         (folder / "toy").mkdir()
         copy_side_files(files, folder / "toy")
-        write_random_model(folder / "toy", shrink(config, LAYERS, vocab_size=model.vocab_size))
+        write_random_model(folder / "toy", shrink(source.config, LAYERS, vocab_size=source.model.vocab_size))
         (folder / "recipe.yaml").write_text(dump_recipe(reduced(recipe, folder)))
         for steps in (1, 2):
             arguments = [sys.executable, "-m", "mcore_rl", command, f"{folder}/recipe.yaml", f"train.steps={steps}"]
@@ -64,7 +65,8 @@ def reduced(recipe: Recipe, folder: Path) -> Recipe:
         setattr(parallel, name, min(getattr(parallel, name), 2))
     spare = parallel.tp * parallel.pp * parallel.cp <= 2 and parallel.ep * parallel.etp <= 2
     parallel.dp, parallel.layers_per_stage = 2 if spare and (parallel.dp or 1) > 1 else None, None
-    train.batch_size, train.tokens_per_microbatch = ROWS, TOKENS
+    train.batch_size, train.tokens_per_microbatch, train.max_minutes = ROWS, TOKENS, None
+    rollout.pp, rollout.workers = min(rollout.pp, 2), rollout.workers and min(rollout.workers, 2)
     rollout.n, rollout.tp, rollout.engines, rollout.draft_tokens = min(rollout.n, 2), min(rollout.tp, 2), 1, 0
     rollout.max_new_tokens, rollout.transport, rollout.engine_args = min(rollout.max_new_tokens, NEW_TOKENS), "auto", {}
     algorithm, small.validation.n = small.algorithm, min(small.validation.n, 2)

@@ -1,0 +1,141 @@
+"""The memory of a vLLM engine, and the sequences that its cache holds.
+
+The cache is a pool of equal blocks. Layers of one kind form groups, and a block has one page for each layer of a group.
+A page holds a layer's keys and values for `block_tokens` tokens, or its recurrent state for one sequence.
+"""
+
+import math
+from copy import copy
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any
+
+from mcore_rl.bridges.architecture import Architecture
+from mcore_rl.bridges.mixers import MIXERS
+from mcore_rl.inference.engine import EngineSpec
+from mcore_rl.inference.vllm.arguments import engine_arguments
+from mcore_rl.planning.memory import GIB
+from mcore_rl.planning.parameters import served_parameters
+
+OUTSIDE_TORCH = GIB
+"""What the engine's worker sets aside for CUDA graphs, kernels and libraries."""
+BLOCK_STEP = 16
+"""A block's tokens are a multiple of this."""
+LOGIT_BYTES = 14
+"""Sampling holds the logits in bf16, and in fp32 their copy, the probabilities and the noise."""
+
+
+@dataclass
+class EngineEstimate:
+    gpu: dict[str, float]
+    """Bytes on the GPU whose cache holds the fewest blocks, while it is awake."""
+    context: int
+    """The tokens of a sequence of the full length."""
+    block_tokens: int
+    blocks: int
+    kv_blocks: int
+    """Those that a sequence of the full length takes for keys and values."""
+    state_blocks: int
+    """Those that a sequence takes for recurrent states."""
+    block_bytes: int
+    max_sequences: int
+    captures_states: bool
+    """Whether CUDA graphs are captured for a recurrent model, for which vLLM wants a block for each sequence."""
+
+    @property
+    def sequences(self) -> int:
+        """How many of the full length the cache holds."""
+        return self.blocks // (self.kv_blocks + self.state_blocks)
+
+    def problems(self, headroom: float) -> list[str]:
+        """Says why vLLM would refuse to start, were its cache smaller by the share `headroom`."""
+        blocks, remedy = int(self.blocks * (1 - headroom)), "rollout.tp, rollout.pp or rollout.gpu_memory"
+        if blocks < self.kv_blocks + self.state_blocks:
+            weights, cache = (self.gpu[part] / GIB for part in ("weights", "cache"))
+            return [
+                f"vLLM's weights take {weights:.1f} GiB a GPU, which leaves {cache:.1f} GiB for its cache: too little "
+                f"for one sequence. Raise {remedy}."
+            ]
+        if self.captures_states and blocks < self.max_sequences:
+            return [
+                f"vLLM's CUDA graphs need a block of cache for each of {self.max_sequences} sequences. "
+                f"Lower rollout.max_sequences to {blocks}, or raise {remedy}."
+            ]
+        return []
+
+
+def estimate_engine(spec: EngineSpec, gpu_bytes: float) -> EngineEstimate:
+    """Works from the arguments that vLLM would be given, so `rollout.engine_args` count."""
+    text_only = copy(spec)
+    text_only.vision = False  # the tower is not counted, and its arguments need files
+    arguments, model = engine_arguments(text_only, Path()), spec.source.model
+    tp, drafts = spec.config.tp, spec.config.draft_tokens
+    kv_heads = max(1, model.attention.kv_heads // tp)  # above their number, ranks hold copies
+    token_bytes = 2 * kv_heads * model.attention.head_dim * (1 if "fp8" in arguments.get("kv_cache_dtype", "") else 2)
+    state_bytes = _state_bytes(model, drafts, arguments.get("mamba_ssm_cache_dtype") == "float32") // tp
+    # Pages are all of one size, so a block gets as many tokens as it takes to cover a state, which is then padded.
+    block_tokens = BLOCK_STEP * max(1, math.ceil(state_bytes / (BLOCK_STEP * token_bytes)))
+    recurrent = [MIXERS[mixer].RECURRENT for mixer in model.mixers] + [False] * bool(drafts)
+    kv_groups, state_groups = _groups(recurrent)
+    working = _working_bytes(model, tp, arguments) + OUTSIDE_TORCH
+
+    def stage(layers: range) -> EngineEstimate:
+        last = layers.stop == len(model.mixers)
+        own = range(layers.start, len(recurrent) if last else layers.stop)
+        copies = 2 * (kv_heads - model.attention.kv_heads / tp) * model.attention.head_dim * model.hidden_size
+        weights = copies * sum(not recurrent[layer] for layer in own)
+        for kind, size in served_parameters(model, bool(drafts)).items():
+            if kind.place in own or kind.place == "embedding" or (last and kind.place == "end"):
+                weights += size / (tp if kind.split else 1)
+        left = arguments["gpu_memory_utilization"] * gpu_bytes - 2 * weights - working
+        cache = arguments.get("kv_cache_memory_bytes") or max(0, left)
+        pages = max(sum(layer in own for layer in group) for group in kv_groups + state_groups)
+        block_bytes = pages * block_tokens * token_bytes
+        return EngineEstimate(
+            gpu={"weights": 2 * weights, "working memory": working, "cache": cache},
+            context=arguments["max_model_len"],
+            block_tokens=block_tokens,
+            blocks=int(cache // block_bytes),
+            kv_blocks=len(kv_groups) * math.ceil(arguments["max_model_len"] / block_tokens),
+            # With a prefix cache, a state is copied to a new block at each block's end.
+            state_blocks=len(state_groups) * (1 + spec.prefix_cache + drafts),
+            block_bytes=block_bytes,
+            max_sequences=arguments["max_num_seqs"],
+            captures_states=bool(state_groups) and not arguments["enforce_eager"],
+        )
+
+    stages = map(stage, _stage_layers(len(model.mixers), spec.config.pp))
+    return min(stages, key=lambda one: (one.blocks, -one.gpu["weights"]))
+
+
+def _stage_layers(layers: int, stages: int) -> list[range]:
+    """vLLM gives the spare layers to the stages just before the last."""
+    counts = [layers // stages + (0 < stages - 1 - stage <= layers % stages) for stage in range(stages)]
+    return [range(*ends) for ends in pairwise(accumulate(counts, initial=0))]
+
+
+def _state_bytes(model: Architecture, drafts: int, precise: bool) -> int:
+    """Of one layer and one sequence, over all TP ranks."""
+    if not (gdn := model.gdn):
+        return 0
+    convolution = (2 * gdn.key_channels + gdn.value_channels) * (gdn.conv_width - 1 + drafts)
+    return 2 * convolution + (4 if precise else 2) * gdn.value_channels * gdn.key_dim
+
+
+def _groups(recurrent: list[bool]) -> list[list[list[int]]]:
+    """Returns the groups of attention layers, and those of recurrent layers."""
+    kinds = [[layer for layer, own in enumerate(recurrent) if own == kind] for kind in (False, True)]
+    counts = [len(layers) for layers in kinds if layers]
+    size = max(counts) if max(counts) < 1.5 * min(counts) else min(counts)
+    numbers = [math.ceil(len(layers) / size) for layers in kinds]
+    return [[layers[i::number] for i in range(number)] for layers, number in zip(kinds, numbers, strict=True)]
+
+
+def _working_bytes(model: Architecture, tp: int, arguments: dict[str, Any]) -> float:
+    """A layer's activations in the largest prefill, and the logits of the largest batch, which every rank samples."""
+    widest = 3 * model.mlp_width / tp
+    if model.moe:
+        widest = model.moe.top_k * 2 * max(model.hidden_size, 2 * model.mlp_width / tp)
+    logits = arguments["max_num_seqs"] * model.vocab_size
+    return 2 * arguments["max_num_batched_tokens"] * (4 * model.hidden_size + widest) + LOGIT_BYTES * logits

@@ -1,0 +1,54 @@
+"""A model's parameters, counted for each layer and by the way that ranks divide them."""
+
+import math
+import re
+from collections import Counter
+from functools import cache
+from typing import Any, Literal, NamedTuple
+
+from mcore_rl.bridges.architecture import Architecture
+from mcore_rl.bridges.families import family_of
+from mcore_rl.bridges.families.blocks import mtp, value_head
+from mcore_rl.model.additions import choose_lora
+from mcore_rl.recipe import Recipe
+from mcore_rl.recipe.schema import LoraConfig
+
+
+class Kind(NamedTuple):
+    place: int | Literal["embedding", "end"]
+    """A layer's number, or `end` for all that follows the last layer."""
+    split: bool
+    """By TP."""
+    expert: bool
+    trained: bool
+
+
+def trained_parameters(recipe: Recipe, model: Architecture) -> Counter[Kind]:
+    """Counts those of the trainer, with the adapters and heads that the recipe adds."""
+    lora = recipe.lora
+    settings = lora.rank, None if lora.targets is None else tuple(lora.targets), lora.path
+    return _count(model, settings, bool(recipe.train.mtp_loss), recipe.has_critic)
+
+
+def served_parameters(model: Architecture, drafts: bool) -> Counter[Kind]:
+    """Counts those of an engine, with the MTP head if it drafts."""
+    return _count(model, (0, None, None), drafts, False)
+
+
+@cache
+def _count(model: Architecture, settings: tuple[Any, ...], drafts: bool, critic: bool) -> Counter[Kind]:
+    base, (rank, targets, path) = family_of(model.model_type).rules(model), settings
+    lora = choose_lora(LoraConfig(rank, None, targets, path), base)
+    added = (lora.rules if lora else []) + mtp(model) * drafts + value_head(model) * critic
+    counts: Counter[Kind] = Counter()
+    for rules, trained in ((base, not lora), (added, True)):
+        for rule in rules:
+            kind = Kind(_place(rule.parameter), bool(rule.split), bool(rule.experts), trained)
+            counts[kind] += math.prod(rule.shard_shape(1)) * (rule.experts or 1)
+    return counts
+
+
+def _place(name: str) -> int | Literal["embedding", "end"]:
+    if number := re.match(r"decoder\.layers\.(\d+)", name):
+        return int(number[1]) // 2
+    return "embedding" if name.startswith("embedding") else "end"

@@ -1,0 +1,108 @@
+"""The search for layouts that fit, and their order."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import product
+from typing import Protocol
+
+from mcore_rl.errors import UserError
+from mcore_rl.inference.engine import EngineSpec
+from mcore_rl.planning.engine import EngineEstimate, estimate_engine
+from mcore_rl.planning.nodes import nodes_spanned
+from mcore_rl.planning.plan import Plan, Planner
+from mcore_rl.recipe import ParallelConfig, Recipe
+from mcore_rl.recipe.checks import walk
+
+RECOMPUTE_COST = {"none": 1.0, "selective": 1.12, "full": 1.3, "offload": 1.45}
+ENGINE_SHARES = (0.5, 0.7, 0.3)
+FEWEST_SEQUENCES = 64
+"""An engine is proposed only if its cache holds so many."""
+ALWAYS_SHOWN = (*(f"parallel.{name}" for name in ("tp", "pp", "cp", "ep", "dp")), "train.recompute")
+
+
+class Checks(Protocol):
+    """The run's own checks. Both raise UserError."""
+
+    def layout(self, recipe: Recipe) -> Recipe:
+        """Returns the recipe with its layout resolved."""
+
+    def engine(self, recipe: Recipe) -> EngineSpec | None:
+        """Returns None unless the recipe is for RL."""
+
+
+def propose(planner: Planner, checks: Checks, recipe: Recipe, count: int = 5) -> list[Plan]:
+    """Returns layouts that fit, the likely fastest first. The engines change only if no layout fits beside them."""
+    for candidate in _engine_settings(recipe, planner.cluster.gpus, planner.cluster.gpus_per_node):
+        try:
+            spec = checks.engine(candidate)
+        except UserError:
+            continue
+        engine = estimate_engine(spec, planner.cluster.gpu_bytes) if spec else None
+        if engine and planner.engine_problems(candidate, engine):
+            continue
+        if engine and candidate is not recipe and engine.sequences < min(FEWEST_SEQUENCES, engine.max_sequences):
+            continue
+        if plans := list(_layouts(planner, checks, candidate, engine)):
+            return sorted(plans, key=lambda plan: _rank(plan.recipe, planner.cluster.gpus_per_node))[:count]
+        if not engine:
+            break
+    return []
+
+
+def overrides(recipe: Recipe, given: Recipe) -> str:
+    """Returns the command-line words that name the layout of `recipe`, and turn `given` into it."""
+    parallel = replace(recipe.parallel, sp=recipe.parallel.sp or (given.parallel.sp and recipe.parallel.tp == 1))
+    if parallel.layers_per_stage != given.parallel.layers_per_stage:
+        parallel.layers_per_stage = None
+    pairs = zip(walk(replace(recipe, parallel=parallel, lora=given.lora)), walk(given), strict=True)
+    shown = {name: value for (name, _, value), (_, _, old) in pairs if value != old or name in ALWAYS_SHOWN}
+    return " ".join(f"{name}={'null' if value is None else str(value).lower()}" for name, value in shown.items())
+
+
+def _engine_settings(recipe: Recipe, gpus: int, gpus_per_node: int) -> Iterator[Recipe]:
+    """Yields the recipe, and then its engines in other shapes: the smallest first, and with TP inside a node."""
+    yield recipe
+    rollout, sizes = recipe.rollout, [2**power for power in range(gpus.bit_length())]
+    shapes = [(tp, pp) for tp, pp in product(sizes, sizes) if tp * pp <= gpus and (pp == 1 or tp >= gpus_per_node)]
+    for tp, pp in sorted(shapes, key=math.prod):
+        engines = None if rollout.colocate else max(1, (rollout.engines or 1) * rollout.ranks // (tp * pp))
+        for share in dict.fromkeys((rollout.gpu_memory, *ENGINE_SHARES)):
+            yield replace(recipe, rollout=replace(rollout, tp=tp, pp=pp, engines=engines, gpu_memory=share))
+
+
+def _layouts(planner: Planner, checks: Checks, recipe: Recipe, engine: EngineEstimate | None) -> Iterator[Plan]:
+    """Yields each layout that can be made to fit, with the cheapest settings that make it."""
+    model, gpus = planner.model, planner.cluster.gpus
+    heads, stages = _divisors(model.attention.heads, gpus), range(1, min(len(model.mixers), gpus) + 1)
+    for tp, cp, pp, ep in product(heads, heads, stages, _divisors(model.moe.experts if model.moe else 1, gpus)):
+        with suppress(UserError):
+            parallel = ParallelConfig(tp, pp, cp, ep, overlap=recipe.parallel.overlap)
+            laid_out = checks.layout(replace(recipe, parallel=parallel))
+            plans = (planner.plan(candidate, engine) for candidate in _savings(laid_out, engine is not None))
+            if fitting := next((plan for plan in plans if not plan.problems), None):
+                yield fitting
+
+
+def _savings(recipe: Recipe, rl: bool) -> Iterator[Recipe]:
+    """Yields the settings that trade time for memory, the cheapest first."""
+    offloads = dict.fromkeys([recipe.rollout.offload] + [True] * (rl and recipe.rollout.colocate))
+    for on_host, recompute, offload in product((False, True), RECOMPUTE_COST, offloads):
+        train = replace(recipe.train, recompute=recompute, optimizer_on_host=on_host)
+        yield replace(recipe, train=train, rollout=replace(recipe.rollout, offload=offload))
+
+
+def _divisors(number: int, most: int) -> list[int]:
+    return [n for n in range(1, min(number, most) + 1) if number % n == 0]
+
+
+def _rank(recipe: Recipe, gpus_per_node: int) -> tuple[bool, bool, bool, float]:
+    """Puts groups that span nodes last, TP's most of all. The rest is a rule of thumb, never measured."""
+    parallel, spans = recipe.parallel, nodes_spanned(recipe.parallel, gpus_per_node)
+    traffic = 0.08 * math.log2(parallel.tp) + 0.05 * math.log2(parallel.cp) + 0.03 * math.log2(parallel.ep)
+    traffic += 0.06 * (parallel.pp - 1)
+    layers = parallel.layers_per_stage or [1]
+    time = (1 + traffic) * max(layers) * len(layers) / sum(layers) * RECOMPUTE_COST[recipe.train.recompute]
+    time *= 1.5 if recipe.train.optimizer_on_host else 1
+    return spans["TP"] > 1, spans["EP"] > 1, spans["CP"] > 1, time
