@@ -1,0 +1,63 @@
+"""The estimate for a trainer's rank."""
+
+from dataclasses import replace
+
+import pytest
+
+from benchmarks.workload import config_of
+from mcore_rl.bridges.families import read_architecture
+from mcore_rl.planning.memory import GIB, estimate_stages
+from mcore_rl.recipe import load_recipe
+from mcore_rl.recipe.layout import resolve_layout
+
+
+def memory(shape, *overrides, tokens=16384):
+    model, recipe = read_architecture(config_of(shape)), load_recipe(None, overrides)
+    (only,) = estimate_stages(replace(recipe, parallel=resolve_layout(recipe.parallel, model)), model, tokens)
+    return only
+
+
+@pytest.mark.parametrize(
+    ("shape", "setting", "tokens", "measured"),
+    [
+        ("0.8B", "train.recompute=none", 16384, 38.4),
+        ("2B", "train.recompute=none", 16384, 64.2),
+        ("2B", "train.recompute=full", 131072, 65.6),
+        ("2B", "train.recompute=offload", 262144, 53.3),
+        ("9B-8-layers", "train.optimizer_on_host=true", 16384, 42.3),
+        ("35B-A3B-4-layers", "train.optimizer_on_host=true", 16384, 41.8),
+        ("9B", "train.recompute=full lora.rank=16", 32768, 38.0),
+    ],
+)
+def test_estimates_are_near_the_peaks_measured_on_an_h100(shape, setting, tokens, measured):
+    assert memory(shape, *setting.split(), tokens=tokens).peak / GIB == pytest.approx(measured, rel=0.1)
+
+
+def test_each_kind_of_parallelism_divides_its_part():
+    one, by_dp, by_tp, by_cp = (memory("2B", f"parallel.{key}").gpu for key in ("dp=1", "dp=4", "tp=2", "cp=2"))
+    assert (by_dp["optimizer"], by_dp["gradients"]) == (one["optimizer"] / 4, one["gradients"])
+    assert by_tp["weights"] == pytest.approx(one["weights"] / 2, rel=0.01)
+    assert by_cp["activations"] == pytest.approx(one["activations"] / 2, rel=0.1)
+
+
+def test_adapters_and_heads_are_counted():
+    keys = ("lora.rank=0", "lora.rank=16 lora.targets=[down_proj]", "train.mtp_loss=0.1", "algorithm.advantage=gae")
+    plain, lora, mtp, critic = (memory("2B", *key.split()).gpu for key in keys)
+    assert (lora["gradients"], lora["optimizer"]) == tuple(size * 24 * 16 * (6144 + 2048) for size in (4, 12))
+    layer = 2048 * (256 * (3 * 8 + 2 * 2) + 3 * 6144)
+    assert mtp["weights"] - plain["weights"] == pytest.approx(2 * (layer + 2 * 2048**2), rel=1e-3)
+    assert critic["weights"] - plain["weights"] == 2 * 2049
+    assert mtp["activations"] > critic["activations"] > plain["activations"]
+
+
+def test_a_reference_lives_on_the_host_and_visits_the_gpu():
+    kl = "algorithm.kl_coef=0.1", "train.recompute=full"
+    plain, full, lora = memory("9B", kl[1]), memory("9B", *kl), memory("9B", *kl, "lora.rank=8")
+    assert full.host["reference"] == full.gpu["weights"]
+    assert full.peak > plain.peak - plain.gpu["activations"] + plain.gpu["weights"] > plain.peak
+    assert "reference" not in lora.host | lora.gpu  # the base is its own
+
+
+def test_offloaded_activations_are_rounded_up_as_torch_pins_them():
+    """Each of the 2B's 48 half-layers keeps 3,000 x 2,048 x 2 bytes, or 11.7 MiB."""
+    assert memory("2B", "train.recompute=offload", tokens=3000).host["activations"] == 48 * 16 * 2**20

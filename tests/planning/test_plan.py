@@ -1,0 +1,133 @@
+"""The `plan` command: nodes, phases, host memory, headroom and proposals."""
+
+import re
+from itertools import product
+from pathlib import Path
+
+import pytest
+
+from mcore_rl.cli import main
+from mcore_rl.errors import UserError
+from mcore_rl.planning.memory import GIB
+from mcore_rl.planning.nodes import Cluster, nodes_spanned
+from mcore_rl.recipe import ParallelConfig, load_recipe
+from mcore_rl.run.dry_run import ConfigSource, DryRun
+from tests.helpers import shared
+from tests.planning.helpers import plan, write_config
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def row(text, name):
+    """Returns the figures of the first row of that name."""
+    return [float(size) for size in re.search(rf"(?m)^{name} +([\d. ]+)$", text)[1].split()]
+
+
+def published(name, folder):
+    (folder / "config.json").write_bytes(shared(f"models/{name}/config.json").read_bytes())
+    return folder
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [pytest.param(path, marks=[pytest.mark.full] * ("397b" in path.stem)) for path in sorted(EXAMPLES.glob("*.yaml"))],
+    ids=lambda path: path.stem,
+)
+def test_every_example_fits_the_nodes_that_it_names(recipe, capsys):
+    options, model = (re.search(pattern, recipe.read_text())[1] for pattern in (r"(--gpus .*)", r"Qwen/([\w.-]+)"))
+    assert main(["plan", str(recipe), f"model.path={shared(f'models/{model}')}", *options.split()]) == 0
+    text = capsys.readouterr().out
+    assert text.startswith("RL" if "grpo" in recipe.stem else "SFT")
+    assert max(row(text, "fullest rank")) <= 72
+    assert not re.search(r"(?<!vLLM's )[TE]P spans", text.partition("GiB")[0])
+
+
+def test_groups_lie_where_megatron_puts_them():
+    from megatron.core.parallel_state import RankGenerator
+
+    seen = set()
+    for tp, cp, dp, ep, etp, node in product((1, 2, 3, 16), (1, 2), (1, 6), (1, 3, 4, 16), (1, 2), (4, 6, 8)):
+        if (stage := tp * cp * dp) % (ep * etp) == 0:
+            dense = RankGenerator(tp=tp, ep=1, dp=dp, pp=3, cp=cp, order="tp-cp-ep-dp-pp")
+            experts = RankGenerator(tp=etp, ep=ep, dp=stage // (ep * etp), pp=3, cp=1, order="tp-cp-ep-dp-pp")
+            groups = {"TP": (dense, "tp"), "CP": (dense, "cp"), "EP": (experts, "ep"), "expert TP": (experts, "tp")}
+            expected = {
+                name: max(len({rank // node for rank in group}) for group in ranks.get_ranks(kind))
+                for name, (ranks, kind) in groups.items()
+            }
+            assert nodes_spanned(ParallelConfig(tp, 3, cp, ep, dp, etp), node) == expected
+            seen |= set(expected.values())
+    assert seen >= {1, 2, 3, 4}
+
+
+@pytest.mark.parametrize("node", [4, 8])
+def test_proposals_keep_tp_and_ep_inside_a_node(tmp_path, capsys, node):
+    settings = f"parallel.ep=16 --gpus 16 --gpus-per-node {node}"
+    _, text, proposals = plan(published("Qwen3.5-35B-A3B", tmp_path), settings, capsys)
+    assert f"EP spans {16 // node} nodes" in text and len(proposals) == 5
+    assert all(int(size) <= node for size in re.findall(r"parallel\.[te]p=(\d+)", " ".join(proposals)))
+
+
+def test_a_recipe_that_would_fill_the_gpu_does_not_fit_and_its_proposals_do(tmp_path, capsys):
+    folder = write_config(tmp_path, "2B")
+    status, text, _ = plan(folder, "--gpus 1", capsys)
+    assert (status, row(text, "fullest rank")[0]) == (0, 66.0)
+    status, text, proposals = plan(folder, "--gpus 1 --gpu-memory 70", capsys)
+    assert status == 1 and "has 70.0, or 63.0 with 10% headroom" in text
+    assert proposals and max(proposals.values()) <= 63
+
+
+def test_an_impossible_layout_gets_proposals_that_undo_all_of_it(tmp_path, capsys):
+    folder, settings = write_config(tmp_path, "2B"), "parallel.vpp=2 parallel.layers_per_stage=[1,2] --gpus 2"
+    status, _, proposals = plan(folder, settings, capsys)
+    assert status == 2 and proposals
+    for words, size in proposals.items():
+        status, text, _ = plan(folder, f"{settings} {words}", capsys)
+        assert (status, max(row(text, "fullest rank"))) == (0, size)
+
+
+def test_host_memory_is_summed_over_a_nodes_ranks(tmp_path, capsys):
+    """The 27B has 26.9 billion weights, with 12 bytes of state each."""
+    folder, settings = published("Qwen3.5-27B", tmp_path), "parallel.tp=8 train.recompute=full --gpus 8"
+    settings += " train.optimizer_on_host=true"
+    status, text, _ = plan(folder, settings, capsys)
+    assert status == 0 and row(text.partition("Host")[2], "optimizer") == [pytest.approx(300.6, abs=0.5)]
+    status, text, proposals = plan(folder, f"{settings} --host-memory 256", capsys)
+    assert status == 1 and "of host memory" in text
+    assert proposals and all("optimizer_on_host=false" in words for words in proposals)
+    assert plan(folder, f"{settings} --host-memory 256 --gpus-per-node 4", capsys)[0] == 0
+
+
+def test_a_push_needs_room_beside_an_awake_engine(tmp_path, capsys):
+    folder, settings = write_config(tmp_path, "2B"), "rollout.n=4 train.recompute=full --gpus 1"
+    status, text, _ = plan(folder, f"{settings} rollout.gpu_memory=0.78", capsys)
+    assert status == 0 and row(text, "optimizer")[1:] == [0, 0]  # it is offloaded
+    assert row(text, "vLLM") == [2, 62.4, 62.4] and "optimizer" in text.partition("Host")[2]
+    for change in ("rollout.bucket_mib=4096", "rollout.offload=false"):
+        status, text, _ = plan(folder, f"{settings} rollout.gpu_memory=0.78 {change}", capsys)
+        assert status == 1 and "during a push" in text and "while training" not in text
+
+
+def test_an_engine_that_never_sleeps_counts_during_the_step(tmp_path, capsys):
+    folder = write_config(tmp_path, "2B")
+    assert plan(folder, "rollout.n=4 --gpus 1", capsys)[0] == 0
+    status, text, _ = plan(folder, "rollout.max_staleness=1 --gpus 1", capsys)
+    assert (status, row(text, "vLLM")[0]) == (1, 40)
+
+
+@pytest.mark.full
+def test_397b_does_not_fit_an_engine_of_one_node_and_gets_one_of_two(tmp_path, capsys):
+    settings = "parallel.tp=2 parallel.pp=16 parallel.ep=8 train.recompute=full rollout.tp=8 --gpus 256"
+    status, text, proposals = plan(published("Qwen3.5-397B-A17B", tmp_path), settings, capsys)
+    assert status == 1 and "vLLM's weights take 92" in text
+    assert proposals and all("rollout.pp=2" in words for words in proposals)
+
+
+def test_fp8_is_refused_where_a_ranks_weight_is_no_multiple_of_16():
+    checks = DryRun(ConfigSource(shared("models/Qwen3.5-27B")), Cluster(8, 80 * GIB), rl=False)
+    recipe = load_recipe(None, ["parallel.tp=2"])
+    recipe.model.fp8 = True  # the recipe's own check would ask for Transformer Engine
+    checks.layout(recipe)
+    recipe.parallel.tp = 4
+    with pytest.raises(UserError, match=r"4120 x 5120.*parallel\.tp to 1 or 2"):
+        checks.layout(recipe)
