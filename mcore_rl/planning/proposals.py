@@ -1,10 +1,11 @@
 """The search for layouts that fit, and their order."""
 
+import heapq
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import product
+from itertools import islice, product
 from typing import Protocol
 
 from mcore_rl.errors import UserError
@@ -33,7 +34,10 @@ class Checks(Protocol):
 
 
 def propose(planner: Planner, checks: Checks, recipe: Recipe, count: int = 5) -> list[Plan]:
-    """Returns layouts that fit, the likely fastest first. The engines change only if no layout fits beside them."""
+    """Returns layouts that fit: first those whose TP, EP and CP stay inside a node, and of these the likely fastest.
+
+    The engines change only if no layout fits beside them.
+    """
     for candidate in _engine_settings(recipe, planner.cluster.gpus, planner.cluster.gpus_per_node):
         try:
             spec = checks.engine(candidate)
@@ -44,8 +48,8 @@ def propose(planner: Planner, checks: Checks, recipe: Recipe, count: int = 5) ->
             continue
         if engine and candidate is not recipe and engine.sequences < min(FEWEST_SEQUENCES, engine.max_sequences):
             continue
-        if plans := list(_layouts(planner, checks, candidate, engine)):
-            return sorted(plans, key=lambda plan: _rank(plan.recipe, planner.cluster.gpus_per_node))[:count]
+        if plans := list(islice(_fitting(planner, _layouts(planner, checks, candidate), engine), count)):
+            return plans
         if not engine:
             break
     return []
@@ -72,17 +76,30 @@ def _engine_settings(recipe: Recipe, gpus: int, gpus_per_node: int) -> Iterator[
             yield replace(recipe, rollout=replace(rollout, tp=tp, pp=pp, engines=engines, gpu_memory=share))
 
 
-def _layouts(planner: Planner, checks: Checks, recipe: Recipe, engine: EngineEstimate | None) -> Iterator[Plan]:
-    """Yields each layout that can be made to fit, with the cheapest settings that make it."""
+def _layouts(planner: Planner, checks: Checks, recipe: Recipe) -> Iterator[Recipe]:
+    """Yields the recipe in each layout that the run would accept."""
     model, gpus = planner.model, planner.cluster.gpus
     heads, stages = _divisors(model.attention.heads, gpus), range(1, min(len(model.mixers), gpus) + 1)
     for tp, cp, pp, ep in product(heads, heads, stages, _divisors(model.moe.experts if model.moe else 1, gpus)):
         with suppress(UserError):
             parallel = ParallelConfig(tp, pp, cp, ep, overlap=recipe.parallel.overlap)
-            laid_out = checks.layout(replace(recipe, parallel=parallel))
-            plans = (planner.plan(candidate, engine) for candidate in _savings(laid_out, engine is not None))
+            yield checks.layout(replace(recipe, parallel=parallel))
+
+
+def _fitting(planner: Planner, layouts: Iterable[Recipe], engine: EngineEstimate | None) -> Iterator[Plan]:
+    """Yields each layout with the cheapest settings that make it fit, in order. It plans no more than it has to."""
+
+    def attempts(layout: Recipe) -> Iterator[tuple[tuple[float, ...], Plan | None]]:
+        spans = nodes_spanned(layout.parallel, planner.cluster.gpus_per_node)
+        crossings = spans["TP"] > 1, spans["EP"] > 1, spans["CP"] > 1
+        candidates = list(_savings(layout, engine is not None))
+        yield (*crossings, _cost(candidates[0])), None  # a bound, at which the merge holds the rest back
+        if planner.plan(candidates[-1], engine).peak <= planner.cluster.gpu_bytes:
+            plans = (planner.plan(candidate, engine) for candidate in candidates)
             if fitting := next((plan for plan in plans if not plan.problems), None):
-                yield fitting
+                yield (*crossings, _cost(fitting.recipe)), fitting
+
+    return (plan for _, plan in heapq.merge(*map(attempts, layouts), key=lambda attempt: attempt[0]) if plan)
 
 
 def _savings(recipe: Recipe, rl: bool) -> Iterator[Recipe]:
@@ -97,12 +114,10 @@ def _divisors(number: int, most: int) -> list[int]:
     return [n for n in range(1, min(number, most) + 1) if number % n == 0]
 
 
-def _rank(recipe: Recipe, gpus_per_node: int) -> tuple[bool, bool, bool, float]:
-    """Puts groups that span nodes last, TP's most of all. The rest is a rule of thumb, never measured."""
-    parallel, spans = recipe.parallel, nodes_spanned(recipe.parallel, gpus_per_node)
+def _cost(recipe: Recipe) -> float:
+    """A rule of thumb for the time of a step, never measured on several GPUs."""
+    parallel, layers = recipe.parallel, recipe.parallel.layers_per_stage or [1]
     traffic = 0.08 * math.log2(parallel.tp) + 0.05 * math.log2(parallel.cp) + 0.03 * math.log2(parallel.ep)
-    traffic += 0.06 * (parallel.pp - 1)
-    layers = parallel.layers_per_stage or [1]
-    time = (1 + traffic) * max(layers) * len(layers) / sum(layers) * RECOMPUTE_COST[recipe.train.recompute]
-    time *= 1.5 if recipe.train.optimizer_on_host else 1
-    return spans["TP"] > 1, spans["EP"] > 1, spans["CP"] > 1, time
+    pipeline = (1 + 0.06 * (parallel.pp - 1)) * max(layers) * len(layers) / sum(layers)
+    savings = RECOMPUTE_COST[recipe.train.recompute] * (1.5 if recipe.train.optimizer_on_host else 1)
+    return (1 + traffic) * pipeline * savings
