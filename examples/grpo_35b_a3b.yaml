@@ -17,7 +17,7 @@ train:
   lr: 1.0e-6
   save_every: 50
   val_every: 20
-rollout: {n: 8, max_new_tokens: 1024, tp: 2, gpu_memory: 0.7, max_sequences: 256}
+rollout: {n: 8, max_new_tokens: 1024, tp: 2, expert_parallel: true, gpu_memory: 0.7, max_sequences: 256}
 algorithm: {router_replay: true, correction: truncate}
 reward: {function: gsm8k}
 output: runs/grpo-35b-a3b

@@ -16,7 +16,7 @@ train:
   lr: 1.0e-6
   save_every: 50
   val_every: 20
-rollout: {n: 8, max_new_tokens: 1024, tp: 4, gpu_memory: 0.5}
+rollout: {n: 8, max_new_tokens: 1024, tp: 4, expert_parallel: true, gpu_memory: 0.5}
 algorithm: {router_replay: true, correction: truncate}
 reward: {function: gsm8k}
 output: runs/grpo-moe

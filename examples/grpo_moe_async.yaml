@@ -16,7 +16,15 @@ train:
   lr: 1.0e-6
   save_every: 50
   val_every: 20
-rollout: {n: 8, max_new_tokens: 1024, colocate: false, engines: 8, tp: 2, gpu_memory: 0.85, max_staleness: 1}
+rollout:
+  n: 8
+  max_new_tokens: 1024
+  colocate: false
+  engines: 8
+  tp: 2
+  expert_parallel: true
+  gpu_memory: 0.85
+  max_staleness: 1
 algorithm: {router_replay: true}
 reward: {function: gsm8k}
 output: runs/grpo-moe-async

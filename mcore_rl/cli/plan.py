@@ -2,14 +2,12 @@ import math
 import sys
 
 from mcore_rl.data.problems import plural
-from mcore_rl.distributed.placement import count_engines
 from mcore_rl.planning.engine import EngineEstimate, estimate_engine
 from mcore_rl.planning.memory import GIB
 from mcore_rl.planning.nodes import Cluster, nodes_spanned
 from mcore_rl.planning.plan import Parts, Plan, Planner, total
 from mcore_rl.planning.proposals import overrides, propose
 from mcore_rl.recipe import Recipe, require
-from mcore_rl.recipe.layout import world_size
 from mcore_rl.run.dry_run import DryRun, describe_model
 
 
@@ -22,12 +20,12 @@ def run(recipe: Recipe, gpus: int, gpu_memory: float, gpus_per_node: int = 8, ho
     try:
         resolved, spec = checks.layout(recipe), checks.engine(recipe)
         plan = planner.plan(resolved, estimate_engine(spec, cluster.gpu_bytes) if spec else None)
-        _show(plan, recipe, planner)
+        _show(plan, recipe, cluster)
     finally:  # an impossible layout gets proposals too
         proposals = propose(planner, checks, recipe)
         print("Layouts that fit, the likely fastest first:" if proposals else f"No layout fits on {gpus} such GPUs.")
         for one in proposals:
-            notes = "; ".join([f"host {total(one.host) / GIB:.0f} GiB a node", *_crossings(one.recipe, cluster)])
+            notes = "; ".join([f"host {total(one.host) / GIB:.0f} GiB a node", *_crossings(one)])
             print(f"  {one.peak / GIB:5.1f} GiB  {overrides(one.recipe, recipe)}\n{'':13}({notes})")
     if plan.problems:
         print("\nThe recipe does not fit.", *plan.problems, file=sys.stderr)
@@ -36,8 +34,8 @@ def run(recipe: Recipe, gpus: int, gpu_memory: float, gpus_per_node: int = 8, ho
     return 0
 
 
-def _show(plan: Plan, given: Recipe, planner: Planner) -> None:
-    nodes, crossings = plural(len(planner.cluster.nodes), "node"), _crossings(plan.recipe, planner.cluster)
+def _show(plan: Plan, given: Recipe, cluster: Cluster) -> None:
+    nodes, crossings = plural(len(cluster.nodes), "node"), _crossings(plan)
     print(f"{'RL' if plan.engine else 'SFT'} on {nodes} with {overrides(plan.recipe, given)}")
     print(f"{'; '.join(crossings) or 'Every TP, CP and EP group stays inside a node'}.\n")
     _table("GPU, GiB", plan.phases, "fullest rank")
@@ -46,11 +44,10 @@ def _show(plan: Plan, given: Recipe, planner: Planner) -> None:
         print(f"A save goes on in the background if a node has room for a copy of {plan.save_copy / GIB:.1f} GiB.\n")
     if plan.engine:
         _table("vLLM, GiB", {"GPU": plan.engine.gpu}, "awake")
-        _show_concurrency(plan.recipe, plan.engine)
+        _show_concurrency(plan.recipe, plan.engine, len(plan.arrangement.engines))
 
 
-def _show_concurrency(recipe: Recipe, engine: EngineEstimate) -> None:
-    engines = count_engines(recipe.rollout, world_size(recipe.parallel), on_gpu=True)
+def _show_concurrency(recipe: Recipe, engine: EngineEstimate, engines: int) -> None:
     kv, states = (blocks * engine.block_bytes / 2**20 for blocks in (engine.kv_blocks, engine.state_blocks))
     print(
         f"On each GPU a sequence of {engine.context} tokens takes {kv:.1f} MiB of KV cache, in blocks of "
@@ -70,7 +67,6 @@ def _table(title: str, columns: dict[str, Parts], sum_name: str) -> None:
     print()
 
 
-def _crossings(recipe: Recipe, cluster: Cluster) -> list[str]:
-    spans = nodes_spanned(recipe.parallel, cluster.gpus_per_node)
-    spans["vLLM's TP"] = math.ceil(recipe.rollout.tp / cluster.gpus_per_node)
+def _crossings(plan: Plan) -> list[str]:
+    spans = nodes_spanned(plan.recipe, plan.arrangement)
     return [f"{name} spans {count} nodes" for name, count in spans.items() if count > 1]

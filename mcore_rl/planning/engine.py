@@ -7,13 +7,13 @@ A page holds a layer's keys and values for `block_tokens` tokens, or its recurre
 import math
 from copy import copy
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
 from mcore_rl.bridges.architecture import Architecture
 from mcore_rl.bridges.mixers import MIXERS
 from mcore_rl.inference.engine import EngineSpec
+from mcore_rl.inference.layout import stages
 from mcore_rl.inference.vllm.arguments import engine_arguments
 from mcore_rl.planning.memory import GIB
 from mcore_rl.planning.parameters import served_parameters
@@ -105,14 +105,7 @@ def estimate_engine(spec: EngineSpec, gpu_bytes: float) -> EngineEstimate:
             captures_states=bool(state_groups) and not arguments["enforce_eager"],
         )
 
-    stages = map(stage, _stage_layers(len(model.mixers), spec.config.pp))
-    return min(stages, key=lambda one: (one.blocks, -one.gpu["weights"]))
-
-
-def _stage_layers(layers: int, stages: int) -> list[range]:
-    """vLLM gives the spare layers to the stages just before the last."""
-    counts = [layers // stages + (0 < stages - 1 - stage <= layers % stages) for stage in range(stages)]
-    return [range(*ends) for ends in pairwise(accumulate(counts, initial=0))]
+    return min(map(stage, stages(model, spec.config.pp)), key=lambda one: (one.blocks, -one.gpu["weights"]))
 
 
 def _state_bytes(model: Architecture, drafts: int, precise: bool) -> int:

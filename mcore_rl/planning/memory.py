@@ -11,6 +11,7 @@ from mcore_rl.recipe import Recipe
 
 GIB = 2**30
 HEAD_LOGITS = 1 << 30
+EXPORT_BLOCKS = 2**28
 
 
 @dataclass
@@ -21,6 +22,8 @@ class Estimate:
     host: dict[str, float]
     saved: float
     """The rank's share of a checkpoint."""
+    exporting: float
+    """What an export takes of its GPU. A save takes nothing there."""
 
     @property
     def peak(self) -> float:
@@ -42,7 +45,8 @@ def _stage(recipe: Recipe, model: Architecture, stage: int, tokens: int) -> Esti
     held = learning = updated = 0.0
     embeds = stage == 0 or (last and (model.tied_head or recipe.train.mtp_loss > 0))
     places = {*layers, *["embedding"] * embeds, *["end"] * last}
-    for (place, split, expert, trained), size in trained_parameters(recipe, model).items():
+    counts = trained_parameters(recipe, model)
+    for (place, split, expert, trained), size in counts.items():
         if place in places:
             own = size / (expert_ranks if expert else parallel.tp if split else 1)
             held += own
@@ -65,13 +69,16 @@ def _stage(recipe: Recipe, model: Architecture, stage: int, tokens: int) -> Esti
 
     # These do not coincide with the activations' peak, so only their excess over it counts.
     others = {"start-up": 4 * updated * (on_host and width == 2)}  # Megatron makes the master weights on the GPU
-    base_is_reference = (recipe.lora.rank or recipe.lora.path) and not recipe.algorithm.reference_reset_every
-    if recipe.algorithm.kl_coef and not base_is_reference:
+    adapted = bool(recipe.lora.rank or recipe.lora.path)  # then the base is the reference, until a reset
+    if recipe.algorithm.kl_coef and (recipe.algorithm.reference_reset_every or not adapted):
         host["reference"] = held * width
         others["reference"] = (held + max(working, logits)) * width
     gpu["activations"] = activations
     name, size = max(others.items(), key=lambda other: other[1])
-    return Estimate(gpu | ({name: size - activations} if size > activations else {}), host, 12 * updated)
+    if size > activations:
+        gpu[name] = size - activations
+    adapters = sum(count for kind, count in counts.items() if kind.trained) if adapted else 0  # gathered whole, in fp32
+    return Estimate(gpu, host, 12 * updated, EXPORT_BLOCKS + 4 * adapters)
 
 
 def _activations(

@@ -1,14 +1,16 @@
 """The machines that a run is planned for, and where Megatron's groups of ranks lie on them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mcore_rl.recipe import ParallelConfig
+from mcore_rl.distributed.placement import Arrangement, Gpu, arrange
+from mcore_rl.recipe import Recipe
 from mcore_rl.recipe.layout import world_size
 
 
 @dataclass(frozen=True)
 class Cluster:
-    """Equal nodes, which ranks fill in order. The last may have fewer GPUs."""
+    """Equal nodes, but that the last may have fewer GPUs."""
 
     gpus: int
     gpu_bytes: float
@@ -21,20 +23,31 @@ class Cluster:
         """The GPUs of each node."""
         return [min(self.gpus_per_node, self.gpus - first) for first in range(0, self.gpus, self.gpus_per_node)]
 
+    def arrange(self, recipe: Recipe, rl: bool) -> Arrangement:
+        """Deals out the GPUs as an RL run does, or as torchrun does: in order."""
+        ranks = world_size(recipe.parallel)
+        if rl:
+            return arrange(recipe.rollout, ranks, self.nodes, recipe.parallel)
+        return Arrangement([Gpu(*divmod(rank, self.gpus_per_node)) for rank in range(ranks)], [])
 
-def nodes_spanned(parallel: ParallelConfig, gpus_per_node: int) -> dict[str, int]:
-    """Counts, for TP, CP, EP and expert TP, the most nodes on which one group lies.
+
+def nodes_spanned(recipe: Recipe, arrangement: Arrangement) -> dict[str, int]:
+    """Counts, for each kind of group whose ranks talk in every layer, the most nodes on which one lies.
 
     Megatron numbers ranks with TP fastest, then CP, DP and PP. For experts the order is expert TP, EP, DP and PP.
     """
-
-    def most(size: int, stride: int) -> int:
-        firsts = (rank for rank in range(world_size(parallel)) if rank // stride % size == 0)
-        return max(len({(first + stride * i) // gpus_per_node for i in range(size)}) for first in firsts)
-
+    parallel, trainer = recipe.parallel, arrangement.trainer
+    engines = [gpu for engine in arrangement.engines for part in engine for gpu in part]
     return {
-        "TP": most(parallel.tp, 1),
-        "CP": most(parallel.cp, parallel.tp),
-        "EP": most(parallel.ep, parallel.etp),
-        "expert TP": most(parallel.etp, 1),
+        "TP": _most_nodes(trainer, parallel.tp, 1),
+        "CP": _most_nodes(trainer, parallel.cp, parallel.tp),
+        "EP": _most_nodes(trainer, parallel.ep, parallel.etp),
+        "expert TP": _most_nodes(trainer, parallel.etp, 1),
+        "vLLM's TP": _most_nodes(engines, recipe.rollout.tp, 1),
     }
+
+
+def _most_nodes(gpus: Sequence[Gpu], size: int, stride: int) -> int:
+    """For groups of `size` ranks that are `stride` apart."""
+    firsts = (rank for rank in range(len(gpus)) if rank // stride % size == 0)
+    return max((len({gpus[first + stride * i].node for i in range(size)}) for first in firsts), default=0)

@@ -1,16 +1,15 @@
 """Whether a recipe fits its GPUs in every phase of a run, and its nodes' host memory."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from mcore_rl.bridges.architecture import Architecture
-from mcore_rl.distributed.placement import count_engines
+from mcore_rl.distributed.placement import Arrangement
+from mcore_rl.inference.layout import PushMemory, push_memory
 from mcore_rl.planning.engine import EngineEstimate
 from mcore_rl.planning.memory import GIB, Estimate, estimate_stages
 from mcore_rl.planning.nodes import Cluster
-from mcore_rl.planning.transfers import export_bytes, receiver_bytes, sender_bytes
 from mcore_rl.recipe import Recipe
-from mcore_rl.recipe.layout import world_size
 from mcore_rl.weight_sync.sync import SPARE_MEMORY
 
 HEADROOM = 0.1
@@ -28,14 +27,17 @@ type Parts = dict[str, float]
 class Plan:
     recipe: Recipe
     """With its layout resolved."""
-    phases: dict[str, Parts]
-    """The trainer's fullest GPU in a `step`, a `push` and an `export`."""
-    host: Parts
-    """The fullest node."""
-    save_copy: float
-    """What a node needs besides, for saves to go on in the background. Without it they make the next step wait."""
+    arrangement: Arrangement
     engine: EngineEstimate | None
-    problems: list[str]
+    offloads: bool = False
+    """Whether the optimizer's state moves to the host between updates."""
+    phases: dict[str, Parts] = field(default_factory=dict)
+    """The trainer's fullest GPU in a `step`, a `push` and an `export`."""
+    host: Parts = field(default_factory=dict)
+    """The fullest node."""
+    save_copy: float = 0.0
+    """What a node needs besides, for saves to go on in the background. Without it they make the next step wait."""
+    problems: list[str] = field(default_factory=list)
 
     @property
     def peak(self) -> float:
@@ -57,23 +59,18 @@ class Planner:
     def plan(self, recipe: Recipe, engine: EngineEstimate | None = None) -> Plan:
         """Takes a recipe that has passed the run's checks, and in RL the estimate of its engines."""
         stages = estimate_stages(recipe, self.model, max(recipe.train.tokens_per_microbatch, self.longest))
-        offloads = engine is not None and self._offloads(recipe, stages)
-        phases = self._phases(recipe, stages, engine, offloads)
-        plan = Plan(recipe, phases, *self._host(recipe, stages, engine, offloads), engine, [])
+        plan = Plan(recipe, self.cluster.arrange(recipe, engine is not None), engine)
+        push = PushMemory(0, 0, 0)
         if engine:
-            plan.problems += self.engine_problems(recipe, engine)
-        plan.problems += self._gpu_problems(plan, offloads) + self._host_problems(plan)
+            push = push_memory(
+                recipe.rollout, recipe.parallel, self.model, 2 if recipe.model.dtype == "bfloat16" else 4
+            )
+            plan.offloads = self._offloads(recipe, stages)
+            plan.problems += engine.problems(self.headroom) or self._engine_problems(engine, push)
+        plan.phases = _phases(plan, stages, push)
+        plan.host, plan.save_copy = _host(plan, stages, push)
+        plan.problems += self._gpu_problems(plan) + self._host_problems(plan)
         return plan
-
-    def engine_problems(self, recipe: Recipe, engine: EngineEstimate) -> list[str]:
-        """Those that no layout of the trainer would mend. vLLM measures what it takes, so that needs no headroom."""
-        problems, need = engine.problems(self.headroom), total(engine.gpu) + receiver_bytes(recipe, self.model)
-        if not problems and need > (have := self.cluster.gpu_bytes):
-            return [
-                f"An engine's GPU needs {need / GIB:.1f} GiB during a push, and has {have / GIB:.1f}. "
-                "Lower rollout.gpu_memory or rollout.bucket_mib."
-            ]
-        return problems
 
     def _offloads(self, recipe: Recipe, stages: list[Estimate]) -> bool:
         """Foresees whether the run moves the optimizer's state to the host between updates."""
@@ -83,50 +80,24 @@ class Planner:
         held = max(total(_lasting(stage)) for stage in stages) + RESERVE
         return 1 - held / self.cluster.gpu_bytes < rollout.gpu_memory + SPARE_MEMORY
 
-    def _phases(
-        self, recipe: Recipe, stages: list[Estimate], engine: EngineEstimate | None, offloads: bool
-    ) -> dict[str, Parts]:
-        step = dict(max((stage.gpu for stage in stages), key=total))
-        idle = max(({"weights": stage.gpu["weights"]} if offloads else _lasting(stage) for stage in stages), key=total)
-        pushing = sender_bytes(recipe, self.model)
-        if engine and recipe.rollout.colocate:
-            step["vLLM"] = RESERVE if recipe.rollout.sleeps else total(engine.gpu)
-            idle["vLLM"] = total(engine.gpu)
-            pushing += receiver_bytes(recipe, self.model)
-        phases = {"step": step} | ({"push": idle | {"buffers": pushing}} if engine else {})
-        phases["export"] = idle | {"buffers": export_bytes(recipe, self.model)}
-        return {name: parts | {"reserve": RESERVE} for name, parts in phases.items()}
+    def _engine_problems(self, engine: EngineEstimate, push: PushMemory) -> list[str]:
+        """vLLM measures what it takes, so on a GPU of its own it needs no headroom."""
+        need, have = total(engine.gpu) + push.engine_gpu, self.cluster.gpu_bytes
+        if need <= have:
+            return []
+        return [
+            f"An engine's GPU needs {need / GIB:.1f} GiB during a push, and has {have / GIB:.1f}. "
+            "Lower rollout.gpu_memory or rollout.bucket_mib."
+        ]
 
-    def _host(
-        self, recipe: Recipe, stages: list[Estimate], engine: EngineEstimate | None, offloads: bool
-    ) -> tuple[Parts, float]:
-        """Returns what the fullest node needs, and the largest copy that a node's ranks make for a save."""
-        rollout, ranks = recipe.rollout, world_size(recipe.parallel)
-        by_stage = [stage.host | {"processes": PROCESS} for stage in stages]
-        for parts, stage in zip(by_stage, stages, strict=True):
-            parts["optimizer"] += stage.gpu["optimizer"] * offloads
-        nodes: list[Parts] = [defaultdict(float) for _ in self.cluster.nodes]
-        copies = [0.0] * len(nodes)
-        for rank in range(ranks):
-            number, node = rank * len(stages) // ranks, rank // self.cluster.gpus_per_node
-            for name, size in by_stage[number].items():
-                nodes[node][name] += size
-            if not (offloads and stages[number].gpu["optimizer"]):  # a save is written from the offloaded state
-                copies[node] += stages[number].saved
-        if engine:
-            first = 0 if rollout.colocate else ranks
-            for gpu in range(first, first + count_engines(rollout, ranks, on_gpu=True) * rollout.ranks):
-                nodes[gpu // self.cluster.gpus_per_node]["processes"] += PROCESS
-        return {name: size for name, size in max(nodes, key=total).items() if size}, max(copies)
-
-    def _gpu_problems(self, plan: Plan, offloads: bool) -> list[str]:
+    def _gpu_problems(self, plan: Plan) -> list[str]:
         problems, have = [], self.cluster.gpu_bytes
         for name, parts in plan.phases.items():
             if (need := total(parts)) > have * (1 - self.headroom):
                 during = {"step": "while training", "push": "during a push", "export": "during an export"}[name]
                 problems.append(f"A GPU needs {need / GIB:.1f} GiB {during}, and has {self._usable(have)}.")
                 if name != "step" and "vLLM" in parts:
-                    problems[-1] += f" Lower rollout.gpu_memory{', or set rollout.offload=true' * (not offloads)}."
+                    problems[-1] += f" Lower rollout.gpu_memory{', or set rollout.offload=true' * (not plan.offloads)}."
         return problems
 
     def _host_problems(self, plan: Plan) -> list[str]:
@@ -142,6 +113,36 @@ class Planner:
     def _usable(self, size: float) -> str:
         usable = f", or {size * (1 - self.headroom) / GIB:.1f} with {self.headroom:.0%} headroom"
         return f"{size / GIB:.1f}{usable * bool(self.headroom)}"
+
+
+def _phases(plan: Plan, stages: list[Estimate], push: PushMemory) -> dict[str, Parts]:
+    """A push wakes the engines, so exports too are written beside an awake one."""
+    rollout, pushing = plan.recipe.rollout, push.trainer_gpu
+    step = dict(max((stage.gpu for stage in stages), key=total))
+    idle = max(({"weights": one.gpu["weights"]} if plan.offloads else _lasting(one) for one in stages), key=total)
+    if plan.engine and rollout.colocate:
+        step["vLLM"] = RESERVE if rollout.sleeps else total(plan.engine.gpu)
+        idle["vLLM"] = total(plan.engine.gpu)
+        pushing += push.engine_gpu
+    phases = {"step": step} | ({"push": idle | {"buffers": pushing}} if plan.engine else {})
+    phases["export"] = idle | {"buffers": stages[0].exporting}
+    return {name: parts | {"reserve": RESERVE} for name, parts in phases.items()}
+
+
+def _host(plan: Plan, stages: list[Estimate], push: PushMemory) -> tuple[Parts, float]:
+    """Returns what the fullest node needs, and the largest copy that a node's ranks make for a save."""
+    nodes: dict[int, Parts] = defaultdict(lambda: defaultdict(float))
+    copies: dict[int, float] = defaultdict(float)
+    for rank, gpu in enumerate(trainer := plan.arrangement.trainer):
+        stage = stages[rank * len(stages) // len(trainer)]
+        offloaded = stage.gpu["optimizer"] * plan.offloads
+        own = *stage.host.items(), ("optimizer", offloaded), ("buffers", push.trainer_host), ("processes", PROCESS)
+        for name, size in own:
+            nodes[gpu.node][name] += size
+        copies[gpu.node] += 0 if offloaded else stage.saved  # a save is written from the offloaded state
+    for part in (part for engine in plan.arrangement.engines for part in engine):
+        nodes[part[0].node]["processes"] += PROCESS * len(part)
+    return {name: size for name, size in max(nodes.values(), key=total).items() if size}, max(copies.values())
 
 
 def _lasting(stage: Estimate) -> Parts:

@@ -44,7 +44,7 @@ def propose(planner: Planner, checks: Checks, recipe: Recipe, count: int = 5) ->
         except UserError:
             continue
         engine = estimate_engine(spec, planner.cluster.gpu_bytes) if spec else None
-        if engine and planner.engine_problems(candidate, engine):
+        if engine and engine.problems(planner.headroom):
             continue
         if engine and candidate is not recipe and engine.sequences < min(FEWEST_SEQUENCES, engine.max_sequences):
             continue
@@ -90,7 +90,7 @@ def _fitting(planner: Planner, layouts: Iterable[Recipe], engine: EngineEstimate
     """Yields each layout with the cheapest settings that make it fit, in order. It plans no more than it has to."""
 
     def attempts(layout: Recipe) -> Iterator[tuple[tuple[float, ...], Plan | None]]:
-        spans = nodes_spanned(layout.parallel, planner.cluster.gpus_per_node)
+        spans = nodes_spanned(layout, planner.cluster.arrange(layout, engine is not None))
         crossings = spans["TP"] > 1, spans["EP"] > 1, spans["CP"] > 1
         candidates = list(_savings(layout, engine is not None))
         yield (*crossings, _cost(candidates[0])), None  # a bound, at which the merge holds the rest back

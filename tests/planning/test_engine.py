@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from mcore_rl.inference.layout import stages
 from mcore_rl.inference.vllm.arguments import engine_arguments, write_folder
 from mcore_rl.planning.engine import estimate_engine
 from mcore_rl.planning.memory import GIB
@@ -71,6 +72,7 @@ def test_weights_and_blocks_equal_vllms_own(tmp_path):
         write_folder(spec, folder := tmp_path / str(number))
         own = engine_arguments(spec, folder) | {"enforce_eager": True, "enable_sleep_mode": False}
         own |= {"pipeline_parallel_size": spec.config.pp, "enable_expert_parallel": spec.config.expert_parallel}
+        own["partition"] = ",".join(str(len(layers)) for layers in stages(spec.source.model, spec.config.pp))
         arguments.append({name: own[name] for name in own.keys() - {"compilation_config", "moe_backend"}})
     command = [sys.executable, "-m", "tests.planning.vllm_sizes"]
     output = subprocess.check_output(command, input=json.dumps(arguments), text=True)

@@ -10,7 +10,7 @@ from mcore_rl.cli import main
 from mcore_rl.errors import UserError
 from mcore_rl.planning.memory import GIB
 from mcore_rl.planning.nodes import Cluster, nodes_spanned
-from mcore_rl.recipe import ParallelConfig, load_recipe
+from mcore_rl.recipe import ParallelConfig, Recipe, load_recipe
 from mcore_rl.run.dry_run import ConfigSource, DryRun
 from tests.helpers import shared
 from tests.planning.helpers import plan, write_config
@@ -55,7 +55,9 @@ def test_groups_lie_where_megatron_puts_them():
                 name: max(len({rank // node for rank in group}) for group in ranks.get_ranks(kind))
                 for name, (ranks, kind) in groups.items()
             }
-            assert nodes_spanned(ParallelConfig(tp, 3, cp, ep, dp, etp), node) == expected
+            recipe = Recipe(parallel=ParallelConfig(tp, 3, cp, ep, dp, etp))
+            arrangement = Cluster(3 * stage, 80 * GIB, node).arrange(recipe, rl=False)
+            assert nodes_spanned(recipe, arrangement) == expected | {"vLLM's TP": 0}
             seen |= set(expected.values())
     assert seen >= {1, 2, 3, 4}
 

@@ -23,13 +23,15 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
         (
             "rl",
             "grpo_35b_a3b",
-            "parallel.pp=1 parallel.ep=1 rollout.pp=4 rollout.expert_parallel=true algorithm.router_replay=false",
+            "parallel.pp=1 parallel.ep=1 rollout.pp=2 rollout.expert_parallel=true algorithm.router_replay=false",
         ),
     ],
 )
 def test_a_rehearsal_needs_no_weights_and_leaves_the_output_alone(tmp_path, command, recipe, changes):
     write_task(tmp_path, chats=8, prompts=8, held_out=8)
-    (write_toy(tmp_path / "model", toy_config(moe=True, num_experts=8)) / "model.safetensors").unlink()
+    (
+        write_toy(tmp_path / "model", toy_config(moe=True, num_experts=8, num_hidden_layers=8)) / "model.safetensors"
+    ).unlink()
     settings = [f"data.{name}={tmp_path}/{command}.jsonl" for name in ("train", "val")]
     settings += [f"model.path={tmp_path}/model", f"output={tmp_path}/run", f"data.cache_dir={tmp_path}/cache"]
     assert main([command, str(EXAMPLES / f"{recipe}.yaml"), "--rehearse", *settings, *changes.split()]) == 0

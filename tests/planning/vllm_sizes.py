@@ -21,6 +21,7 @@ def group(size, rank=0):
 
 def sizes(arguments):
     import torch
+    import torch.fx.experimental._config
     from vllm import EngineArgs
     from vllm.config import set_current_vllm_config
     from vllm.distributed import parallel_state
@@ -30,6 +31,8 @@ def sizes(arguments):
     from vllm.v1.core import kv_cache_utils
 
     tp, pp = arguments["tensor_parallel_size"], arguments.get("pipeline_parallel_size", 1)
+    os.environ["VLLM_PP_LAYER_PARTITION"] = arguments.pop("partition")
+    torch.fx.experimental._config.meta_nonzero_assume_all_nonzero = True  # for a line of vLLM's log
     weights, layers = [], []
     for stage in range(pp):
         config = EngineArgs(**arguments, block_size=16).create_engine_config()  # a GPU's block, not a CPU's
