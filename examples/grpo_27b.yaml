@@ -1,5 +1,5 @@
-# GSM8K, on one node.
-# mcore-rl plan examples/grpo_27b.yaml --gpus 8
+# GSM8K, on one node, with the optimizer's 301 GiB in host memory.
+# mcore-rl plan examples/grpo_27b.yaml --gpus 8 --host-memory 512
 model: {path: Qwen/Qwen3.5-27B}
 data:
   train: data/gsm8k/train.jsonl  # from examples/prepare_gsm8k.py

@@ -1,5 +1,5 @@
-# GSM8K, on one node, with 400 GiB of host memory for the optimizer.
-# mcore-rl plan examples/grpo_moe.yaml --gpus 8
+# GSM8K, on one node, with the optimizer's 387 GiB in host memory.
+# mcore-rl plan examples/grpo_moe.yaml --gpus 8 --host-memory 512
 model: {path: Qwen/Qwen3.5-35B-A3B}
 data:
   train: data/gsm8k/train.jsonl  # from examples/prepare_gsm8k.py

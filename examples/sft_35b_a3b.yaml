@@ -1,5 +1,5 @@
-# One node, with 400 GiB of host memory for the optimizer.
-# mcore-rl plan examples/sft_35b_a3b.yaml --gpus 8
+# One node, with the optimizer's 387 GiB in host memory.
+# mcore-rl plan examples/sft_35b_a3b.yaml --gpus 8 --host-memory 512
 model: {path: Qwen/Qwen3.5-35B-A3B}
 data:
   train: data/train.jsonl

@@ -13,7 +13,10 @@ from mcore_rl.recipe import Recipe
 from mcore_rl.weight_sync.sync import SPARE_MEMORY
 
 HEADROOM = 0.1
-"""The share of memory that a plan leaves free, for the error of its estimates and for unevenly loaded experts."""
+"""The share of memory that a plan leaves free, for the error of its estimates and for unevenly loaded experts.
+
+Between steps a GPU holds no activations, and its contents are better known, so there half of it is enough.
+"""
 RESERVE = 2 * GIB
 """On a GPU, for a process's CUDA context, NCCL's buffers and the allocator's gaps."""
 PROCESS = 4 * GIB
@@ -93,9 +96,10 @@ class Planner:
     def _gpu_problems(self, plan: Plan) -> list[str]:
         problems, have = [], self.cluster.gpu_bytes
         for name, parts in plan.phases.items():
-            if (need := total(parts)) > have * (1 - self.headroom):
+            headroom = self.headroom if name == "step" else self.headroom / 2
+            if (need := total(parts)) > have * (1 - headroom):
                 during = {"step": "while training", "push": "during a push", "export": "during an export"}[name]
-                problems.append(f"A GPU needs {need / GIB:.1f} GiB {during}, and has {self._usable(have)}.")
+                problems.append(f"A GPU needs {need / GIB:.1f} GiB {during}, and has {_usable(have, headroom)}.")
                 if name != "step" and "vLLM" in parts:
                     problems[-1] += f" Lower rollout.gpu_memory{', or set rollout.offload=true' * (not plan.offloads)}."
         return problems
@@ -107,12 +111,13 @@ class Planner:
         largest = max(plan.host, key=plan.host.__getitem__)
         return [
             f"A node needs {need / GIB:.1f} GiB of host memory, {plan.host[largest] / GIB:.1f} of them for the "
-            f"{largest}, and has {self._usable(have)}. Use more nodes, or train fewer weights with lora.rank."
+            f"{largest}, and has {_usable(have, self.headroom)}. Use more nodes, or train fewer weights with lora.rank."
         ]
 
-    def _usable(self, size: float) -> str:
-        usable = f", or {size * (1 - self.headroom) / GIB:.1f} with {self.headroom:.0%} headroom"
-        return f"{size / GIB:.1f}{usable * bool(self.headroom)}"
+
+def _usable(size: float, headroom: float) -> str:
+    usable = f", or {size * (1 - headroom) / GIB:.1f} with {headroom:.0%} headroom"
+    return f"{size / GIB:.1f}{usable * bool(headroom)}"
 
 
 def _phases(plan: Plan, stages: list[Estimate], push: PushMemory) -> dict[str, Parts]:

@@ -88,15 +88,16 @@ def _layouts(planner: Planner, checks: Checks, recipe: Recipe) -> Iterator[Recip
 
 def _fitting(planner: Planner, layouts: Iterable[Recipe], engine: EngineEstimate | None) -> Iterator[Plan]:
     """Yields each layout with the cheapest settings that make it fit, in order. It plans no more than it has to."""
+    most = planner.cluster.gpu_bytes * (1 - planner.headroom)  # a proposal keeps all of it in every phase
 
     def attempts(layout: Recipe) -> Iterator[tuple[tuple[float, ...], Plan | None]]:
         spans = nodes_spanned(layout, planner.cluster.arrange(layout, engine is not None))
         crossings = spans["TP"] > 1, spans["EP"] > 1, spans["CP"] > 1
         candidates = list(_savings(layout, engine is not None))
         yield (*crossings, _cost(candidates[0])), None  # a bound, at which the merge holds the rest back
-        if planner.plan(candidates[-1], engine).peak <= planner.cluster.gpu_bytes:
+        if planner.plan(candidates[-1], engine).peak <= most:
             plans = (planner.plan(candidate, engine) for candidate in candidates)
-            if fitting := next((plan for plan in plans if not plan.problems), None):
+            if fitting := next((plan for plan in plans if not plan.problems and plan.peak <= most), None):
                 yield (*crossings, _cost(fitting.recipe)), fitting
 
     return (plan for _, plan in heapq.merge(*map(attempts, layouts), key=lambda attempt: attempt[0]) if plan)

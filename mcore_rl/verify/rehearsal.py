@@ -45,8 +45,10 @@ def rehearse(command: str, recipe: Recipe) -> None:
         folder = Path(name)
         (folder / "toy").mkdir()
         copy_side_files(files, folder / "toy")
-        write_random_model(folder / "toy", shrink(source.config, LAYERS, vocab_size=source.model.vocab_size))
-        (folder / "recipe.yaml").write_text(dump_recipe(reduced(recipe, folder)))
+        small = reduced(recipe, folder)
+        layers = LAYERS * small.rollout.pp  # each of vLLM's stages needs every kind of mixer
+        write_random_model(folder / "toy", shrink(source.config, layers, vocab_size=source.model.vocab_size))
+        (folder / "recipe.yaml").write_text(dump_recipe(small))
         for steps in (1, 2):
             arguments = [sys.executable, "-m", "mcore_rl", command, f"{folder}/recipe.yaml", f"train.steps={steps}"]
             if status := subprocess.call(arguments, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}):

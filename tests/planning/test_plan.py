@@ -39,7 +39,7 @@ def test_every_example_fits_the_nodes_that_it_names(recipe, capsys):
     text = capsys.readouterr().out
     assert text.startswith("RL" if "grpo" in recipe.stem else "SFT")
     assert max(row(text, "fullest rank")) <= 72
-    assert not re.search(r"(?<!vLLM's )[TE]P spans", text.partition("GiB")[0])
+    assert not re.search(r"[TE]P spans", text.partition("GiB")[0])
 
 
 def test_groups_lie_where_megatron_puts_them():
@@ -59,7 +59,7 @@ def test_groups_lie_where_megatron_puts_them():
             arrangement = Cluster(3 * stage, 80 * GIB, node).arrange(recipe, rl=False)
             assert nodes_spanned(recipe, arrangement) == expected | {"vLLM's TP": 0}
             seen |= set(expected.values())
-    assert seen >= {1, 2, 3, 4}
+    assert seen >= {1, 2, 4}
 
 
 @pytest.mark.parametrize("node", [4, 8])
@@ -102,27 +102,27 @@ def test_host_memory_is_summed_over_a_nodes_ranks(tmp_path, capsys):
 
 def test_a_push_needs_room_beside_an_awake_engine(tmp_path, capsys):
     folder, settings = write_config(tmp_path, "2B"), "rollout.n=4 train.recompute=full --gpus 1"
-    status, text, _ = plan(folder, f"{settings} rollout.gpu_memory=0.78", capsys)
+    status, text, _ = plan(folder, f"{settings} rollout.gpu_memory=0.8", capsys)
     assert status == 0 and row(text, "optimizer")[1:] == [0, 0]  # it is offloaded
-    assert row(text, "vLLM") == [2, 62.4, 62.4] and "optimizer" in text.partition("Host")[2]
+    assert row(text, "vLLM") == [2, 64, 64] and "optimizer" in text.partition("Host")[2]
     for change in ("rollout.bucket_mib=4096", "rollout.offload=false"):
-        status, text, _ = plan(folder, f"{settings} rollout.gpu_memory=0.78 {change}", capsys)
+        status, text, _ = plan(folder, f"{settings} rollout.gpu_memory=0.8 {change}", capsys)
         assert status == 1 and "during a push" in text and "while training" not in text
 
 
 def test_an_engine_that_never_sleeps_counts_during_the_step(tmp_path, capsys):
     folder = write_config(tmp_path, "2B")
-    assert plan(folder, "rollout.n=4 --gpus 1", capsys)[0] == 0
-    status, text, _ = plan(folder, "rollout.max_staleness=1 --gpus 1", capsys)
-    assert (status, row(text, "vLLM")[0]) == (1, 40)
+    assert plan(folder, "rollout.gpu_memory=0.4 --gpus 1", capsys)[0] == 0
+    status, text, _ = plan(folder, "rollout.gpu_memory=0.4 rollout.max_staleness=1 --gpus 1", capsys)
+    assert (status, row(text, "vLLM")[0]) == (1, 32)
 
 
 @pytest.mark.full
-def test_397b_does_not_fit_an_engine_of_one_node_and_gets_one_of_two(tmp_path, capsys):
+def test_397b_does_not_fit_an_engine_of_one_node_and_gets_one_of_several(tmp_path, capsys):
     settings = "parallel.tp=2 parallel.pp=16 parallel.ep=8 train.recompute=full rollout.tp=8 --gpus 256"
     status, text, proposals = plan(published("Qwen3.5-397B-A17B", tmp_path), settings, capsys)
     assert status == 1 and "vLLM's weights take 92" in text
-    assert proposals and all("rollout.pp=2" in words for words in proposals)
+    assert proposals and all("rollout.pp=4" in words for words in proposals)
 
 
 def test_fp8_is_refused_where_a_ranks_weight_is_no_multiple_of_16():

@@ -21,10 +21,10 @@ def group(size, rank=0):
 
 def sizes(arguments):
     import torch
-    import torch.fx.experimental._config
     from vllm import EngineArgs
     from vllm.config import set_current_vllm_config
     from vllm.distributed import parallel_state
+    from vllm.model_executor.layers.fused_moe.expert_map_manager import ExpertMapManager
     from vllm.model_executor.model_loader.utils import initialize_model
     from vllm.platforms import current_platform
     from vllm.utils.torch_utils import set_default_torch_dtype
@@ -32,7 +32,7 @@ def sizes(arguments):
 
     tp, pp = arguments["tensor_parallel_size"], arguments.get("pipeline_parallel_size", 1)
     os.environ["VLLM_PP_LAYER_PARTITION"] = arguments.pop("partition")
-    torch.fx.experimental._config.meta_nonzero_assume_all_nonzero = True  # for a line of vLLM's log
+    ExpertMapManager.get_compressed_map_string = lambda _: ""  # a line of its log, which reads tensors
     weights, layers = [], []
     for stage in range(pp):
         config = EngineArgs(**arguments, block_size=16).create_engine_config()  # a GPU's block, not a CPU's
