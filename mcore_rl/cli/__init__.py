@@ -113,6 +113,8 @@ def _parser() -> argparse.ArgumentParser:
     plan = command("plan", "Estimate a recipe's memory, and propose layouts. Needs only config.json.", recipe=recipe)
     plan.add_argument("--gpus", type=_positive, required=True, metavar="N", help="on all nodes together")
     plan.add_argument("--gpu-memory", type=_size, default=80.0, metavar="GIB", help="of each (default: 80)")
+    plan.add_argument("--gpus-per-node", type=_positive, default=8, metavar="N", help="default: 8")
+    plan.add_argument("--host-memory", type=_size, metavar="GIB", help="of each node (default: not checked)")
     command(
         "convert",
         "Convert Hugging Face to Megatron, or a Megatron or training checkpoint to Hugging Face.",
