@@ -13,8 +13,7 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack
-from dataclasses import replace
-from itertools import batched, count, cycle
+from itertools import batched, count
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -31,8 +30,6 @@ N, LONGEST, GPU_MEMORY = 8, 1024, 0.1
 
 
 def ours(options: argparse.Namespace, folder: Path, questions: list[str], lengths: list[int]) -> dict[str, float]:
-    from mcore_rl.inference.engine import Sampling
-    from mcore_rl.inference.pool import EnginePool
     from mcore_rl.recipe import load_recipe
     from mcore_rl.rl import run_rl
     from mcore_rl.run.folder import RunFolder
@@ -40,12 +37,8 @@ def ours(options: argparse.Namespace, folder: Path, questions: list[str], length
     from mcore_rl.run.steps import Steps
     from mcore_rl.utils.logs import start_logging
 
-    generate, take_batch, limits, numbers = EnginePool.generate, RlRun.take_batch, cycle(lengths), count(1)
+    take_batch, numbers = RlRun.take_batch, count(1)
     figures, watching, turn = {}, ExitStack(), Turn()
-
-    def limited(pool: EnginePool, index: int, prompt: list[int], sampling: Sampling, *rest: Any) -> Any:
-        length = sampling.max_tokens if sampling.max_tokens < options.longest else next(limits)  # a probe is shorter
-        return generate(pool, index, prompt, replace(sampling, max_tokens=length, stop_tokens=()), *rest)
 
     def in_turn(run: RlRun, rows: list[int]) -> Any:
         if next(numbers) == 2:
@@ -54,14 +47,14 @@ def ours(options: argparse.Namespace, folder: Path, questions: list[str], length
             watching.enter_context(busy_share(figures))
         return take_batch(run, rows)
 
-    EnginePool.generate, RlRun.take_batch = limited, in_turn
+    os.environ["BENCHMARK_LENGTHS"], RlRun.take_batch = json.dumps(lengths), in_turn
     Steps._save = Steps._export_result = lambda *_: watching.close()  # nothing is saved
     (folder / "prompts.jsonl").write_text("".join(json.dumps({"prompt": text}) + "\n" for text in questions))
     settings = [f"model.path={options.model}", f"data.train={folder}/prompts.jsonl", f"output={folder}/run"]
     settings += [f"train.steps={options.steps}", f"train.batch_size={len(questions)}", "train.lr=1e-6"]
     settings += [
         f"rollout.gpu_memory={GPU_MEMORY}",
-        f"reward.function={Path(__file__).with_name('reward.py')}:reward",
+        f"reward.function={Path(__file__).with_name('forced_lengths.py')}:reward",
         "data.enable_thinking=false",
     ]
     settings += [f"rollout.engine_args.kv_cache_memory_bytes={options.cache_gib * 2**30}"] * torch.cuda.is_available()
@@ -69,11 +62,21 @@ def ours(options: argparse.Namespace, folder: Path, questions: list[str], length
     recipe = load_recipe(None, [*settings, *options.overrides])
     start_logging()
     run_rl(recipe)
-    steps = RunFolder(Path(recipe.output)).metrics()[1:]
+    run = RunFolder(Path(recipe.output))
+    for step in range(1, options.steps + 1):
+        check_lengths(run.rollouts(step), lengths, recipe.rollout.n)
+    steps = run.metrics()[1:]
     names = [name for name in steps[0] if name.startswith("timing_s/") and "episode" not in name]
     names += ["rollout/logprob_diff_mean", "perf/prefix_saved", "response_length/mean"]
     figures |= {name: fmean(step[name] for step in steps) for name in names}
     return figures | {"seconds": figures.pop("timing_s/step")}
+
+
+def check_lengths(rollouts: Path, lengths: list[int], n: int) -> None:
+    """Each group must have the lengths of some group of the workload. Partial rollouts take those out of turn."""
+    found = [sum(json.loads(line)["loss_mask"]) for line in rollouts.read_bytes().splitlines()]
+    if not found or not set(batched(found, n)) <= set(batched(lengths * n, n)):
+        sys.exit(f"The responses in {rollouts.name} do not have the lengths that the other contenders get.")
 
 
 def trl(options: argparse.Namespace, folder: Path, questions: list[str], lengths: list[int]) -> dict[str, float]:

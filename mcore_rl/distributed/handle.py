@@ -2,7 +2,9 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any, Concatenate, cast
+from uuid import uuid4
 
 from mcore_rl.distributed.placement import Slot
 from mcore_rl.errors import EXPECTED, RunError
@@ -14,19 +16,23 @@ class ActorDied(Exception):
 
 
 class Actor[T]:
-    """One object in a process of its own."""
+    """One object in a process of its own. The handle can be pickled, for other processes to call it."""
 
     def __init__(self, slot: Slot, kind: Callable[..., T], *arguments: Any, **options: Any) -> None:
-        self._ray = slot.start(kind, *arguments, **options)
+        self._ray, self.id = slot.start(kind, *arguments, **options), uuid4().hex
 
     @property
     def remote(self) -> T:
         """Stands in for an object whose methods are all async."""
-        return cast(T, _Proxy(self))
+        return cast(T, Proxy(self.submit))
 
     def submit(self, name: str, *arguments: Any, **options: Any) -> Awaitable[Any]:
         """The call is on its way when this returns, so calls run in the order in which they were submitted."""
-        return _result(getattr(self._ray, name).remote(*arguments, **options))
+        return _result(self.send(name, *arguments, **options))
+
+    def send(self, name: str, *arguments: Any, **options: Any) -> Any:
+        """Returns Ray's reference to the result, which need not be waited for."""
+        return getattr(self._ray, name).remote(*arguments, **options)
 
     def kill(self) -> None:
         import ray
@@ -83,12 +89,14 @@ def on_ranks[T, **P, R](method: Callable[Concatenate[T, P], R]) -> Callable[Conc
     return call
 
 
-class _Proxy:
-    def __init__(self, actor: Actor[Any]) -> None:
-        self._actor = actor
+class Proxy:
+    """Turns `proxy.name(...)` into `call("name", ...)`."""
+
+    def __init__(self, call: Callable[..., Awaitable[Any]]) -> None:
+        self._call = call
 
     def __getattr__(self, name: str) -> Callable[..., Awaitable[Any]]:
-        return lambda *arguments, **options: self._actor.submit(name, *arguments, **options)
+        return partial(self._call, name)
 
 
 async def _result(reference: Awaitable[Any]) -> Any:

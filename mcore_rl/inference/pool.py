@@ -1,6 +1,7 @@
 """A set of engines: requests go to the least busy, weights go to all, and a dead one is replaced."""
 
 import asyncio
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -21,35 +22,19 @@ ENGINE: type[Engine] = VllmEngine
 CLOSING_SECONDS = 3
 
 
-class EnginePool:
-    def __init__(self, loop: EventLoop, spec: EngineSpec, slots: Sequence[Slot]) -> None:
-        """The engines' processes start importing at once. They take no GPU memory before `start`."""
-        self.loop, self.spec, self._slots = loop, spec, slots
+class Engines(ABC):
+    """The side that generates, which any process can hold. `shares` say how its groups are divided among `actors`."""
+
+    def __init__(self, loop: EventLoop, spec: EngineSpec, actors: list[Actor[Engine]], shares: Sequence[int]) -> None:
+        self.loop, self.spec, self.actors, self._shares = loop, spec, actors, shares
         self.version = 0
         """The steps that the engines' weights have behind them."""
-        self.restarts, self.asleep = 0, False
-        self.weights_lock = asyncio.Lock()
-        """A restart pushes the last weights again, so whoever changes those holds this meanwhile."""
-        self.actors = [self._spawn(slot) for slot in slots]
-        self._groups = [0] * len(slots)
-        self._weights: WeightSource | None = None
-        self._connected = False
-
-    @property
-    def engines(self) -> list[Engine]:
-        return [actor.remote for actor in self.actors]
-
-    async def start(self, room: Awaitable[object] | None = None) -> None:
-        """The engines take their GPU memory when `room` is done, and get ready for that meanwhile."""
-        indices = range(len(self.actors))
-        await asyncio.gather(*map(self._prepare, indices), *([room] if room else []))
-        for note in set(await asyncio.gather(*map(self._boot, indices))) - {None}:
-            log.warning(note)
+        self._groups = [0] * len(actors)
 
     @contextmanager
     def least_busy(self) -> Iterator[int]:
         """Chooses an engine for all requests of one group, which share a prompt."""
-        index = self._groups.index(min(self._groups))
+        index = min(range(len(self.actors)), key=lambda one: (self._groups[one] + 1) / self._shares[one])
         self._groups[index] += 1
         try:
             yield index
@@ -69,10 +54,40 @@ class EnginePool:
             try:
                 return await actor.remote.generate(prompt, sampling, images)
             except ActorDied:
-                async with self.weights_lock:
-                    if self.actors[index] is actor and self._weights:
-                        await self._replace(index)
-                        await self.push(self._weights)
+                await self.recover(index, actor.id)
+
+    @abstractmethod
+    async def recover(self, index: int, dead: str) -> None:
+        """Puts a live engine at `index`, unless the actor with the id `dead` has been replaced already."""
+
+
+class EnginePool(Engines):
+    def __init__(self, loop: EventLoop, spec: EngineSpec, slots: Sequence[Slot]) -> None:
+        """The engines' processes start importing at once. They take no GPU memory before `start`."""
+        self.spec, self.slots = spec, slots
+        super().__init__(loop, spec, [self._spawn(slot) for slot in slots], [1] * len(slots))
+        self.restarts, self.asleep = 0, False
+        self.weights_lock = asyncio.Lock()
+        """A restart pushes the last weights again, so whoever changes those holds this meanwhile."""
+        self._weights: WeightSource | None = None
+        self._connected = False
+
+    @property
+    def engines(self) -> list[Engine]:
+        return [actor.remote for actor in self.actors]
+
+    async def start(self, room: Awaitable[object] | None = None) -> None:
+        """The engines take their GPU memory when `room` is done, and get ready for that meanwhile."""
+        indices = range(len(self.actors))
+        await asyncio.gather(*map(self._prepare, indices), *([room] if room else []))
+        for note in set(await asyncio.gather(*map(self._boot, indices))) - {None}:
+            log.warning(note)
+
+    async def recover(self, index: int, dead: str) -> None:
+        async with self.weights_lock:
+            if self.actors[index].id == dead and self._weights:
+                await self._replace(index)
+                await self.push(self._weights)
 
     async def sleep(self) -> None:
         await self._revive()
@@ -129,7 +144,7 @@ class EnginePool:
         self.restarts += 1
         log.warning(f"Engine {index} died. It is restarted with the current weights, and its requests are redone.")
         self.actors[index].kill()
-        self.actors[index], self._connected = self._spawn(self._slots[index]), False
+        self.actors[index], self._connected = self._spawn(self.slots[index]), False
         await self._prepare(index)
         await self._boot(index)
 

@@ -1,7 +1,7 @@
 """Engines that start from a recipe alone, and generate from token ids."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
@@ -34,9 +34,17 @@ class Sampler:
     """
 
     def __init__(
-        self, recipe: Recipe, source: Source | None = None, context: int | None = None, vision: bool = False
+        self,
+        recipe: Recipe,
+        source: Source | None = None,
+        context: int | None = None,
+        vision: bool = False,
+        placed: Callable[[EnginePool], None] | None = None,
     ) -> None:
-        """`context` is the most tokens of a prompt and its response: by default, what the recipe's limits allow."""
+        """`context` is the most tokens of a prompt and its response: by default, what the recipe's limits allow.
+
+        `placed` is called before the engines start, to start something beside them.
+        """
         require(recipe, "model.path")
         ENGINE.check_settings(recipe.rollout)
         self.recipe, self.source = recipe, source or open_model(recipe.model.path)
@@ -58,6 +66,8 @@ class Sampler:
             stack.callback(self.loop.close)
             self.pool = EnginePool(self.loop, spec, place(config, 0, gpus > 0)[1])
             stack.callback(self.pool.close)
+            if placed:
+                placed(self.pool)
             self.loop.wait(self.pool.start())
             adapter: Path | None = lora.folder if lora else None
             self.loop.wait(self.pool.push(FileWeights(spec, model_folder(recipe.model.path), adapter)))

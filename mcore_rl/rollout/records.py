@@ -1,67 +1,79 @@
 """What episodes leave behind: figures, and lines of JSON."""
 
+import fcntl
 import json
-from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
-from mcore_rl.algorithms.statistics import spread
-from mcore_rl.data.episode import Episode, Group, is_flat
-from mcore_rl.rollout.queue import RolloutBatch
+from mcore_rl.algorithms.statistics import Tally
+from mcore_rl.data.episode import Episode, Group, is_flat, usable
+from mcore_rl.errors import RunError
+
+TRAINED = "trained/"
+"""Figures under this name are for the driver, and are not logged."""
 
 
-def measure(batch: RolloutBatch, step: int, max_prompt: int) -> dict[str, float]:
+def measure(trained: Sequence[Group], filtered: Sequence[Group], step: int, max_prompt: int) -> Tally:
     """Describes all episodes that were generated, those filtered out too."""
-    groups = batch.trained + batch.filtered
+    groups, tally = [*trained, *filtered], Tally()
     every = [one for group in groups for one in group]
-    metrics: dict[str, float] = {
-        "rollout/filtered_groups": len(batch.filtered),
-        "rollout/flat_groups": fmean(map(is_flat, groups)),
-        "rollout/episode_failures": sum(bool(one.failure) for one in every),
-        "rollout/episode_timeouts": sum(one.timed_out for one in every),
-        "reward/failures": sum(bool(one.score.failure) for one in every),
-    }
-    if not (episodes := [one for one in every if not one.failure]):
-        return metrics
+    tally.total("rollout/filtered_groups", [len(filtered)])
+    tally.mean("rollout/flat_groups", map(is_flat, groups))
+    tally.total("rollout/episode_failures", (bool(one.failure) for one in every))
+    tally.total("rollout/episode_timeouts", (one.timed_out for one in every))
+    tally.total("reward/failures", (bool(one.score.failure) for one in every))
+    episodes = [one for one in every if not one.failure]
     prompts = [int(one.samples[0].loss_mask.argmax()) for one in episodes]
-    metrics |= spread("prompt_length", prompts) | spread("response_length", [one.length for one in episodes])
-    metrics |= spread("num_turns", [len(one.turn_lengths) for one in episodes])
-    metrics |= spread("rollout/staleness", [step - 1 - one.version for one in episodes])
-    metrics |= {
-        "prompt_length/clip_ratio": fmean(length >= max_prompt for length in prompts),
-        "response_length/clip_ratio": fmean(one.truncated for one in episodes),
-        "rollout/cached_tokens": sum(one.cached_tokens for one in episodes),
-        "timing_s/episode_generation": fmean(one.generation_seconds for one in episodes),
-        "timing_s/episode_environment": fmean(one.environment_seconds for one in episodes),
-        "reward/mean": fmean(one.reward for one in episodes),
-    }
-    details: dict[str, list[float]] = defaultdict(list)
-    counts: Counter[str] = Counter()
+    tally.spread("prompt_length", prompts)
+    tally.spread("response_length", (one.length for one in episodes))
+    tally.spread("num_turns", (len(one.turn_lengths) for one in episodes))
+    tally.spread("rollout/staleness", (step - 1 - one.version for one in episodes))
+    tally.mean("prompt_length/clip_ratio", (length >= max_prompt for length in prompts))
+    tally.mean("response_length/clip_ratio", (one.truncated for one in episodes))
+    tally.total("rollout/cached_tokens", (one.cached_tokens for one in episodes))
+    tally.mean("timing_s/episode_generation", (one.generation_seconds for one in episodes))
+    tally.mean("timing_s/episode_environment", (one.environment_seconds for one in episodes))
+    tally.mean("reward/mean", (one.reward for one in episodes))
     for one in episodes:
-        counts.update(one.counts)
         for name, value in one.score.details.items():
-            details[name].append(value)
-    metrics |= {f"reward/{name}/mean": fmean(values) for name, values in details.items()}
-    return metrics | {f"environment/{name}": total for name, total in counts.items()}
-
-
-def write_rollouts(path: Path, batch: RolloutBatch) -> None:
-    path.parent.mkdir(exist_ok=True)
-    with path.open("w") as file:
-        for number, group in enumerate(batch.trained + batch.filtered):
-            file.writelines(group_lines(number, group, filtered=number >= len(batch.trained)))
+            tally.mean(f"reward/{name}/mean", [value])
+        for name, value in one.counts.items():
+            tally.total(f"environment/{name}", [value])
+    tally.total(f"{TRAINED}tokens", (len(sample) for group in trained for one in group for sample in one.samples))
+    tally.mean(f"{TRAINED}flat", map(is_flat, trained))
+    tally.spread(f"{TRAINED}reward", (one.reward for group in trained for one in usable(group)))
+    return tally
 
 
 def is_episode_file(head: bytes) -> bool:
     return head.startswith(b'{"group":0,"filtered":')
 
 
-def group_lines(number: int, group: Group, filtered: bool = False) -> Iterable[str]:
-    for episode in group:
-        line = {"group": number, "filtered": filtered} | _fields(episode) | episode.chat
-        yield json.dumps(line, separators=(",", ":")) + "\n"
+def line_start(number: int, filtered: bool) -> bytes:
+    """The fields that are known only once the step has all its groups."""
+    return f'{{"group":{number},"filtered":{json.dumps(filtered)},'.encode()
+
+
+def episode_lines(group: Group) -> list[bytes]:
+    """Each lacks its `line_start`."""
+    return [json.dumps(_fields(one) | one.chat, separators=(",", ":"))[1:].encode() + b"\n" for one in group]
+
+
+def write_at(path: Path, pieces: Iterable[tuple[int, bytes]]) -> None:
+    """Writes each piece at its offset, in a file that other processes write other parts of."""
+    if not path.exists():
+        raise RunError(f"A rollout worker does not see {path}. Put output on storage that the nodes share.")
+    with path.open("r+b") as file:
+        for offset, piece in pieces:
+            with suppress(OSError):  # without a lock NFS may write whole pages, over a neighbour's bytes
+                fcntl.lockf(file, fcntl.LOCK_EX, len(piece) or 1, offset)
+            file.seek(offset)
+            file.write(piece)
+            file.flush()
+            with suppress(OSError):
+                fcntl.lockf(file, fcntl.LOCK_UN)
 
 
 def _fields(episode: Episode) -> dict[str, Any]:

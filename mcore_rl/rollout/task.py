@@ -10,7 +10,7 @@ from mcore_rl.data.dataset import PromptDataset, load_prompts
 from mcore_rl.data.images import ImageReader
 from mcore_rl.data.renderer import Renderer
 from mcore_rl.inference.engine import most_positions
-from mcore_rl.inference.pool import EnginePool
+from mcore_rl.inference.pool import Engines
 from mcore_rl.recipe import DataConfig, RewardConfig, RolloutConfig
 from mcore_rl.rewards.scorer import Scorer
 from mcore_rl.rollout.environment import Environment
@@ -29,7 +29,6 @@ class Task:
         if rollout.environment:
             self._environment = resolve("rollout.environment", rollout.environment, {})
         self._tools = load_tools(rollout.tools) if rollout.tools else []
-        self._parser: TurnParser | None = None
 
     def load_prompts(self, files: str | list[str], renderer: Renderer, data: DataConfig) -> PromptDataset:
         """The tools' schemas are part of every prompt."""
@@ -40,22 +39,27 @@ class Task:
         """Checks the ground truths and the parsers. Returns the most tokens that an episode can have."""
         config, datasets = self._config, list(datasets)
         self.scorer.check(chain(*datasets))
-        if self._tools or config.environment or self._keeps_chats or self.scorer.reads_turns:  # vLLM is slow to import
-            self._parser = TurnParser(renderer.tokenizer, config, [tool.schema for tool in self._tools])
+        self._parser(renderer)
         context = max(data.longest for data in datasets) + config.max_new_tokens
         if config.environment:  # it may begin with a longer chat than the row's
             allowed = datasets[0].data.max_length + config.max_new_tokens
             context = max(context, min(allowed, most_positions(source, context)))
         return context
 
-    def worker(self, pool: EnginePool, renderer: Renderer, data: DataConfig, stack: ExitStack) -> RolloutWorker:
+    def worker(self, pool: Engines, renderer: Renderer, data: DataConfig, stack: ExitStack) -> RolloutWorker:
         """Returns a worker that lasts until `stack` closes."""
         stack.callback(self.scorer.close)
         watchdog = Watchdog(pool.loop)
         stack.callback(watchdog.close)
-        environment = self._environment
-        if self._tools and self._parser:
-            environment = partial(Toolbox, self._tools, self._config, self._parser)
+        environment, parser = self._environment, self._parser(renderer)
+        if self._tools and parser:
+            environment = partial(Toolbox, self._tools, self._config, parser)
         images = ImageReader(renderer.folder, data.max_pixels, data.fetch_images)
-        parts = renderer, images, self._parser, self.scorer, environment, watchdog
+        parts = renderer, images, parser, self.scorer, environment, watchdog
         return RolloutWorker(pool, *parts, data.max_length, self._keeps_chats)
+
+    def _parser(self, renderer: Renderer) -> TurnParser | None:
+        """Returns None if no turn has to be read, as vLLM is slow to import."""
+        if not (self._tools or self._config.environment or self._keeps_chats or self.scorer.reads_turns):
+            return None
+        return TurnParser(renderer.tokenizer, self._config, [tool.schema for tool in self._tools])

@@ -18,7 +18,7 @@ from mcore_rl.data.renderer import Renderer
 from mcore_rl.data.sample import Sample
 from mcore_rl.errors import RunError
 from mcore_rl.inference.engine import Completion, Sampling
-from mcore_rl.inference.pool import EnginePool
+from mcore_rl.inference.pool import Engines
 from mcore_rl.rewards.scorer import Response, Scorer
 from mcore_rl.rollout.conversation import Conversation
 from mcore_rl.rollout.environment import Environment, Start, Step
@@ -37,7 +37,7 @@ class _Failed(Exception):
 
 @dataclass
 class RolloutWorker:
-    pool: EnginePool
+    pool: Engines
     renderer: Renderer
     image_reader: ImageReader
     parser: TurnParser | None

@@ -15,10 +15,10 @@ from mcore_rl.distributed.launch import on_every_rank
 from mcore_rl.inference.sampler import Sampler
 from mcore_rl.recipe import Recipe, require
 from mcore_rl.recipe.schema import AlgorithmConfig
-from mcore_rl.rollout.queue import RolloutBatch
-from mcore_rl.rollout.records import is_episode_file, write_rollouts
+from mcore_rl.rollout.records import is_episode_file
+from mcore_rl.rollout.server import Purpose, WorkerSpec
 from mcore_rl.rollout.task import Task
-from mcore_rl.rollout.validation import play_held_out, summarise
+from mcore_rl.rollout.worker_group import WorkerGroup
 from mcore_rl.run.chats import validation_loss
 from mcore_rl.run.folder import RunFolder, as_json, replace_file, writing
 from mcore_rl.run.inputs import checked_for_training, held_out, load_renderer
@@ -70,8 +70,8 @@ def _score_prompts(recipe: Recipe, source: Source, folder: RunFolder, stack: Exi
     context = task.prepare([prompts], renderer, source)
     log.info(prompts.summary())
     folder.make()
-    sampler = stack.enter_context(Sampler(recipe, source, context, prompts.has_images))
-    groups = play_held_out(task.worker(sampler.pool, renderer, recipe.data, stack), prompts, recipe.validation)
+    workers = WorkerGroup(WorkerSpec(recipe, {Purpose.VALIDATE: prompts}))
+    sampler = stack.enter_context(Sampler(recipe, source, context, prompts.has_images, workers.start))
+    stack.callback(workers.close)
     with writing(folder.path / EPISODES) as path:
-        write_rollouts(path, RolloutBatch(groups))
-    return summarise(groups, recipe.validation.n)
+        return sampler.loop.wait(workers.validate(path))

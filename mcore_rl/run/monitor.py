@@ -1,13 +1,11 @@
-"""What an RL step leaves behind: its episodes, its figures, and a warning if the run cannot be learning."""
+"""An RL step's figures, and a warning if the run cannot be learning."""
 
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from mcore_rl.data.episode import is_flat, usable
+from mcore_rl.algorithms.statistics import Tally
 from mcore_rl.recipe import Recipe
-from mcore_rl.rollout.queue import RolloutBatch
-from mcore_rl.rollout.records import measure, write_rollouts
-from mcore_rl.run.folder import RunFolder, writing
+from mcore_rl.rollout.records import TRAINED
+from mcore_rl.run.folder import RunFolder
 from mcore_rl.utils.logs import log
 from mcore_rl.utils.stopwatch import Stopwatch
 
@@ -24,35 +22,25 @@ class Monitor:
     peak_flops: float
     _flat_steps: int = 0
     _patience: int = FLAT_STEPS
-    _writer: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
 
-    def rollouts(self, batch: RolloutBatch, step: int) -> dict[str, float]:
-        """Returns the batch's figures. Its file is written while the update runs."""
-        self._written: Future[None] = self._writer.submit(self._write, batch, step)
-        self._tokens = sum(len(sample) for group in batch.trained for one in group for sample in one.samples)
-        metrics = measure(batch, step, self.recipe.data.max_length)
-        self._watch_for_no_signal(batch, metrics)
-        return metrics
+    def rollouts(self, tally: Tally) -> dict[str, float]:
+        """Takes the figures of all rollout workers, and returns those to log."""
+        metrics = tally.metrics()
+        self._tokens = metrics[f"{TRAINED}tokens"]
+        self._watch_for_no_signal(set(tally.ranges.get(f"{TRAINED}reward", ())), metrics)
+        return {name: value for name, value in metrics.items() if not name.startswith(TRAINED)}
 
     def timing(self, flops: float) -> dict[str, float]:
-        self._written.result()
         seconds = self.stopwatch.seconds | {"step": self.stopwatch.elapsed}
         metrics = {f"timing_s/{name}": value for name, value in seconds.items()}
         metrics["perf/throughput"] = self._tokens / seconds["step"] / self.devices
         return metrics | ({"perf/mfu/actor": flops / seconds["update_actor"] / self.peak_flops} if flops else {})
 
-    def close(self) -> None:
-        self._writer.shutdown()
-
-    def _write(self, batch: RolloutBatch, step: int) -> None:
-        with writing(self.folder.rollouts(step)) as path:
-            write_rollouts(path, batch)
-
-    def _watch_for_no_signal(self, batch: RolloutBatch, metrics: dict[str, float]) -> None:
-        rewards = {one.reward for group in batch.trained for one in usable(group)}
+    def _watch_for_no_signal(self, rewards: set[float], metrics: dict[str, float]) -> None:
+        """`rewards` are the lowest and the highest of the episodes trained on."""
         # A group of one, a critic and REINFORCE++ learn from differences between prompts too.
         across_groups = self.recipe.rollout.n == 1 or self.recipe.algorithm.advantage in ("gae", "reinforce++")
-        flat = len(rewards) == 1 if across_groups else bool(rewards) and all(map(is_flat, batch.trained))
+        flat = len(rewards) == 1 if across_groups else bool(rewards) and metrics[f"{TRAINED}flat"] == 1
         self._flat_steps = self._flat_steps + 1 if flat else 0
         if self._flat_steps < self._patience:
             return

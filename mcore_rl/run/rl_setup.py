@@ -1,25 +1,26 @@
 """An RL run's parts: checked before Ray starts anything, then started together."""
 
-from collections.abc import Iterator
+import asyncio
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from mcore_rl.algorithms.shares import count_minibatches, deal_groups, summarise_group
-from mcore_rl.algorithms.update import Parcel, check_algorithm
+from mcore_rl.algorithms.shares import count_minibatches, deal_groups
+from mcore_rl.algorithms.update import check_algorithm
 from mcore_rl.data.dataset import PromptDataset
-from mcore_rl.data.episode import usable
+from mcore_rl.data.problems import plural
 from mcore_rl.distributed import cluster
-from mcore_rl.distributed.placement import count_engines, trainer_gpus
+from mcore_rl.distributed.hosted import CLOSING_SECONDS
+from mcore_rl.distributed.placement import Slot, count_engines, trainer_gpus
 from mcore_rl.errors import UserError
 from mcore_rl.inference.engine import EngineSpec
-from mcore_rl.inference.pool import ENGINE
+from mcore_rl.inference.pool import ENGINE, EnginePool
 from mcore_rl.recipe import Recipe
 from mcore_rl.recipe.layout import world_size
-from mcore_rl.rollout.queue import RolloutBatch, RolloutQueue
-from mcore_rl.rollout.records import write_rollouts
+from mcore_rl.rollout.queue import RolloutQueue
+from mcore_rl.rollout.server import Purpose, WorkerSpec
 from mcore_rl.rollout.task import Task
-from mcore_rl.rollout.validation import play_held_out, summarise
-from mcore_rl.rollout.worker import RolloutWorker
+from mcore_rl.rollout.worker_group import RolloutBatch, WorkerGroup
 from mcore_rl.run.folder import replace_file, writing
 from mcore_rl.run.inputs import Inputs
 from mcore_rl.run.monitor import Monitor
@@ -29,7 +30,8 @@ from mcore_rl.run.run import Run, inputs_of
 from mcore_rl.run.steps import Metrics, Steps
 from mcore_rl.run.stopping import Stop
 from mcore_rl.run.updates import Updates
-from mcore_rl.utils.event_loop import EventLoop
+from mcore_rl.trainer.flops import attention_share
+from mcore_rl.utils.event_loop import EventLoop, cancel
 from mcore_rl.utils.logs import log
 from mcore_rl.utils.processes import reaping
 from mcore_rl.utils.stopwatch import Stopwatch
@@ -42,9 +44,10 @@ class RlRun:
 
     run: Run[PromptDataset]
     sync: WeightSync
-    worker: RolloutWorker
+    workers: WorkerGroup
     stopwatch: Stopwatch
     stop: Stop
+    _recording: asyncio.Task[None] | None = None
 
     @contextmanager
     def training(self) -> Iterator[Steps]:
@@ -56,14 +59,19 @@ class RlRun:
                 run.training(trainer, self.stop, self._validate, "reward/mean", can_save=lambda: trainer.in_step)
             )
             self._monitor = Monitor(run.folder, recipe, self.stopwatch, devices, trainer.peak_flops)
-            stack.callback(self._monitor.close)
             batch_size, order = recipe.train.batch_size, run.progress.order
             self._queue = RolloutQueue(
-                self.worker, run.inputs.train, order, batch_size, recipe.algorithm, self.stopwatch, run.progress.pending
+                self.workers,
+                run.inputs.train,
+                order,
+                batch_size,
+                recipe.algorithm,
+                self.stopwatch,
+                run.progress.pending,
             )
-            stack.callback(self._queue.close)  # before the save, which gets the cores to itself
+            stack.callback(self._end_rollouts)  # before the save, which gets the cores to itself
             self._reference = ReferenceSchedule(recipe.algorithm, run.folder, trainer)
-            trainer.set_algorithm(recipe)
+            trainer.set_algorithm(recipe, self.workers.mailboxes)
             self._update = Updates(
                 trainer,
                 lambda: steps.apply_gradient(frozen=steps.number <= recipe.critic.warmup_steps),
@@ -75,40 +83,49 @@ class RlRun:
             cluster.write_timeline(run.folder.path / "timeline.json")
 
     def take_batch(self, rows: list[int]) -> RolloutBatch:
-        steps = self._steps
-        self._reference.prepare(steps.number - 1)
+        self._reference.prepare(self._steps.number - 1)
         self.stopwatch.restart()
-        batch = self._queue.take(rows, steps.left)
-        steps.metrics |= self._monitor.rollouts(batch, steps.number)
-        return batch
+        return self._queue.take(rows, self._steps.left)
 
     def update(self, batch: RolloutBatch) -> Metrics:
-        if not any(map(usable, batch.trained)):
-            self._steps.skip(
-                f"every episode or its reward failed, for the causes in {self.run.folder.path / 'rollouts'}"
-            )
-        recipe, step = self.run.inputs.recipe, self._steps.number
-        summaries = [summarise_group(group, recipe.algorithm.resample != "none") for group in batch.trained]
-        parcels = [Parcel(probe=[] if share else batch.probe) for share in range(recipe.parallel.dp or 1)]
-        assignments = deal_groups(summaries, len(parcels), recipe.algorithm, [recipe.train.seed, step])
-        for assignment, group in zip(assignments, batch.trained, strict=True):
-            if assignment:
-                parcels[assignment.share].groups.append((assignment, group))
-        return self._update([[one] for one in parcels], step, count_minibatches(assignments), bool(batch.probe))
+        """The ranks fetch their shares from the workers, which write the step's file meanwhile."""
+        recipe, steps, loop = self.run.inputs.recipe, self._steps, self.sync.pool.loop
+        summaries, seed = [group.report.summary for group in batch.trained], [recipe.train.seed, steps.number]
+        assignments = deal_groups(summaries, recipe.parallel.dp or 1, recipe.algorithm, seed)
+        tally, holders = loop.wait_unless_interrupted(self.workers.hand_over(batch, assignments, steps.number))
+        self._recording = loop.asyncio.create_task(self._record(batch, steps.number))
+        steps.metrics |= self._monitor.rollouts(tally)
+        if not any(assignments):
+            steps.skip(f"every episode or its reward failed, for the causes in {self.run.folder.path / 'rollouts'}")
+        return self._update(holders, steps.number, count_minibatches(assignments), batch.prober is not None)
 
     def measure(self) -> Metrics:
-        return self._monitor.timing(self._update.flops) | self.sync.pool.loop.wait(self.sync.pool.metrics())
+        async def engines_and_records() -> Metrics:
+            assert self._recording is not None
+            await asyncio.shield(self._recording)
+            return await self.sync.pool.metrics()
+
+        metrics = self.sync.pool.loop.wait_unless_interrupted(engines_and_records())
+        return self._monitor.timing(self._update.flops) | metrics
+
+    async def _record(self, batch: RolloutBatch, step: int) -> None:
+        with writing(self.run.folder.rollouts(step)) as path:
+            await self.workers.record(Purpose.TRAIN, path, batch)
+
+    def _end_rollouts(self) -> None:
+        loop = self.sync.pool.loop
+        self._queue.close()
+        if self._recording:
+            loop.wait(asyncio.wait([self._recording], timeout=CLOSING_SECONDS))
+            loop.wait(cancel([self._recording]))
+        self.workers.close()
 
     def _validate(self, step: int) -> Metrics:
-        config, prompts = self.run.inputs.recipe.validation, self.run.inputs.val
-        assert prompts is not None
-        groups = play_held_out(self.worker, prompts, config)
         with writing(self.run.folder.validation(step)) as path:
-            write_rollouts(path, RolloutBatch(groups))
-        return summarise(groups, config.n)
+            return self.sync.pool.loop.wait_unless_interrupted(self.workers.validate(path))
 
 
-def _checked(recipe: Recipe, stack: ExitStack) -> tuple[Inputs[PromptDataset], Task, EngineSpec, int]:
+def _checked(recipe: Recipe, stack: ExitStack) -> tuple[Inputs[PromptDataset], EngineSpec, int]:
     """Also returns the number of GPUs."""
     check_algorithm(recipe.algorithm)
     ENGINE.check_settings(recipe.rollout)
@@ -122,7 +139,25 @@ def _checked(recipe: Recipe, stack: ExitStack) -> tuple[Inputs[PromptDataset], T
     count_engines(rollout, world_size(recipe.parallel), gpus > 0)
     if gpus:
         check_memory(inputs, gpus, spec)
-    return inputs, task, spec, gpus
+    if (groups := recipe.train.batch_size // recipe.algorithm.minibatches) < (ranks := recipe.parallel.dp or 1):
+        log.warning(
+            f"A group stays on one rank, so with {plural(groups, 'group')} in an update some of the {ranks} "
+            "data-parallel ranks are idle. Raise train.batch_size, or lower algorithm.minibatches or parallel.dp."
+        )
+    return inputs, spec, gpus
+
+
+def _workers(inputs: Inputs[PromptDataset], stack: ExitStack) -> tuple[WorkerGroup, Callable[..., None]]:
+    """Returns the rollout workers, and the call that starts them once the engines have their places."""
+    prompts = dict(zip((Purpose.TRAIN, Purpose.VALIDATE), inputs.datasets, strict=False))
+    spec = WorkerSpec(inputs.recipe, prompts, inputs.renderer.legacy, attention_share(inputs.source.model))
+    workers = WorkerGroup(spec)
+
+    def start(pool: EnginePool, trainer: Sequence[Slot]) -> None:
+        stack.callback(workers.close)
+        workers.start(pool, trainer)
+
+    return workers, start
 
 
 def _start_loop(recipe: Recipe, gpus: int, stack: ExitStack) -> EventLoop:
@@ -135,23 +170,26 @@ def _start_loop(recipe: Recipe, gpus: int, stack: ExitStack) -> EventLoop:
 
 def start_rl(recipe: Recipe, stop: Stop, stack: ExitStack) -> RlRun | None:
     """Everything started ends when `stack` closes. Returns None if the run is already finished."""
-    inputs, task, spec, gpus = _checked(recipe, stack)
+    inputs, spec, gpus = _checked(recipe, stack)
     if (run := Run.open(inputs, "rl", stack)) is None:
         return None
     recipe, tokenizer = inputs.recipe, inputs.renderer.tokenizer.backend_tokenizer
     replace_file(run.folder.path / "tokenizer.json", tokenizer.to_str())  # for `report`
     loop, stopwatch = _start_loop(recipe, gpus, stack), Stopwatch()
     stop.tell(loop.interrupt)
-    sync = WeightSync.start(recipe, spec, run.checkpoint, loop, stopwatch, stack, version=run.progress.step)
+    workers, start_workers = _workers(inputs, stack)
+    sync = WeightSync.start(recipe, spec, run.checkpoint, loop, stopwatch, stack, run.progress.step, start_workers)
     stop.tell(sync.trainer.interrupt)
-    return RlRun(run, sync, task.worker(sync.pool, inputs.renderer, recipe.data, stack), stopwatch, stop)
+    workers.wait_until_ready()
+    return RlRun(run, sync, workers, stopwatch, stop)
 
 
 def fill_caches(recipe: Recipe) -> None:
     """Starts the trainer and the engines, which compile their kernels, and ends them. `output` is not touched."""
     with reaping(), ExitStack() as stack:
-        inputs, task, spec, gpus = _checked(recipe, stack)
+        inputs, spec, gpus = _checked(recipe, stack)
         loop = _start_loop(inputs.recipe, gpus, stack)
-        sync = WeightSync.start(inputs.recipe, spec, None, loop, Stopwatch(), stack)
-        loop.wait(task.worker(sync.pool, inputs.renderer, recipe.data, stack).probe(inputs.train[0], [0]))
+        workers, start_workers = _workers(inputs, stack)
+        WeightSync.start(inputs.recipe, spec, None, loop, Stopwatch(), stack, placed=start_workers)
+        loop.wait(workers.probe(0, 0))
     log.info("The caches are filled.")

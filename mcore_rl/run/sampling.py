@@ -6,7 +6,7 @@ from collections import deque
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from tqdm import tqdm
 
@@ -14,15 +14,13 @@ from mcore_rl.bridges.locate import read_json
 from mcore_rl.bridges.ownership import describe_file, refusal
 from mcore_rl.bridges.source import Source
 from mcore_rl.data.dataset import PromptDataset
-from mcore_rl.data.episode import Group, usable
 from mcore_rl.data.problems import plural
 from mcore_rl.errors import UserError
-from mcore_rl.inference.engine import Sampling
 from mcore_rl.inference.sampler import Sampler
 from mcore_rl.recipe import Recipe, require
-from mcore_rl.rollout.records import group_lines
+from mcore_rl.rollout.server import Purpose, WorkerSpec
 from mcore_rl.rollout.task import Task
-from mcore_rl.rollout.worker import RolloutWorker
+from mcore_rl.rollout.worker_group import Played, RolloutBatch, WorkerGroup
 from mcore_rl.run.folder import replace_file, writing
 from mcore_rl.run.inputs import load_renderer
 from mcore_rl.run.run import folder_of
@@ -54,34 +52,40 @@ def run_sample(recipe: Recipe) -> None:
         replace_file(state_path, json.dumps({"identity": identity}))
         if first := _resume(path, recipe.rollout.n):
             log.info(f"Resuming after {plural(first, 'row')} of {len(prompts):,}.")
-        sampler = stack.enter_context(Sampler(recipe, source, context, prompts.has_images))
-        worker = task.worker(sampler.pool, renderer, recipe.data, stack)
-        with writing(path), path.open("a") as file:
-            dropped = sampler.loop.wait(_play(worker, prompts, first, file))
+        workers = WorkerGroup(WorkerSpec(recipe, {Purpose.SAMPLE: prompts}))
+        sampler = stack.enter_context(Sampler(recipe, source, context, prompts.has_images, workers.start))
+        stack.callback(workers.close)
+        with writing(path):
+            path.touch()
+            dropped = sampler.loop.wait(_play(workers, range(first, len(prompts)), path))
         replace_file(state_path, json.dumps({"identity": identity, "finished_bytes": path.stat().st_size}))
     log.info(
         f"The episodes are in {path}." + f" {plural(dropped, 'episode')} failed, and were left out." * bool(dropped)
     )
 
 
-async def _play(worker: RolloutWorker, prompts: PromptDataset, first: int, file: IO[str]) -> int:
-    """Returns the count of the episodes that failed."""
-    config, dropped = worker.config, 0
-    at_once = -(-2 * config.max_sequences * len(worker.pool.actors) // config.n)  # so that the engines never run dry
-    turns, waiting = asyncio.Semaphore(at_once), deque[asyncio.Task[Group]]()
+async def _play(workers: WorkerGroup, rows: range, path: Path) -> int:
+    """Appends the rows' episodes to the file. Returns the count of those that failed."""
+    config, dropped, end, first = workers.config, 0, path.stat().st_size, rows.start
+    at_once = -(-2 * config.max_sequences * len(workers.pool.actors) // config.n)  # so that the engines never run dry
+    turns, waiting = asyncio.Semaphore(at_once), deque[asyncio.Task[Played]]()
 
-    async def group(index: int) -> Group:
+    async def group(row: int) -> Played:
         async with turns:
-            return await worker.group(prompts[index], config.n, Sampling(temperature=config.temperature), [3, index])
+            return await workers.play(Purpose.SAMPLE, [(row, row)])[0]
 
     try:
-        for index in tqdm(range(first, len(prompts)), initial=first, total=len(prompts), unit="row"):
-            for later in range(index + len(waiting), min(index + MOST_WAITING * at_once, len(prompts))):
-                waiting.append(asyncio.create_task(group(later)))
-            episodes = await waiting.popleft()
-            file.write("".join(group_lines(index, usable(episodes))))
-            file.flush()
-            dropped += len(episodes) - len(usable(episodes))
+        with tqdm(initial=first, total=rows.stop, unit="row") as bar:
+            while first < rows.stop:
+                for later in range(first + len(waiting), min(first + MOST_WAITING * at_once, rows.stop)):
+                    waiting.append(asyncio.create_task(group(later)))
+                ready = [await waiting.popleft()]
+                while waiting and waiting[0].done() and not waiting[0].exception():
+                    ready.append(waiting.popleft().result())
+                end = await workers.write(Purpose.SAMPLE, path, RolloutBatch(ready), end, first)
+                dropped += sum(config.n - one.report.lines for one in ready)
+                first += len(ready)
+                bar.update(len(ready))
     finally:
         await cancel(waiting)
     return dropped
@@ -118,7 +122,7 @@ def _resume(path: Path, n: int) -> int:
     last, lines, start, end = -1, 0, 0, 0
     with path.open("r+b") as file:
         for number, line in enumerate(file, 1):
-            if not line.endswith(b"\n"):
+            if not line.endswith(b"\n") or b"\0" in line:  # a worker had not written its part yet
                 break
             try:
                 index = json.loads(line)["group"]

@@ -1,7 +1,7 @@
 """The driver's part in a step's updates: it tells the ranks when to compute a gradient, and when to apply it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -23,12 +23,12 @@ class Updates:
     flops: float = 0.0
     """Of the last call."""
 
-    def __call__(self, parcels: Sequence[Any], step: int, minibatches: int, has_probe: bool) -> Metrics:
+    def __call__(self, holders: Mapping[int, Collection[int]], step: int, minibatches: int, has_probe: bool) -> Metrics:
         """Makes the step's updates, and returns their metrics."""
         self.flops, updates = 0.0, minibatches * self.epochs
         if not updates:
             return {}
-        metrics, seconds = self.trainer.prepare_updates(parcels, step, minibatches, has_probe)
+        metrics, seconds = self.trainer.prepare_updates(holders, step, minibatches, has_probe)
         self.stopwatch.seconds.update(seconds)
         seen = defaultdict(list)
         with self.stopwatch("update_actor"):

@@ -8,13 +8,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from mcore_rl.algorithms.update import Metrics, Parcel, PolicyUpdate
+from mcore_rl.algorithms.update import Metrics, PolicyUpdate
 from mcore_rl.bridges.formats import open_model
 from mcore_rl.bridges.source import Source
 from mcore_rl.data.sample import Sample
 from mcore_rl.distributed import world
 from mcore_rl.distributed.devices import keep_launch_order
+from mcore_rl.distributed.handle import Actor
+from mcore_rl.distributed.hosted import from_shelves
 from mcore_rl.distributed.interrupt import Interrupt
+from mcore_rl.distributed.mailbox import Mailbox
 from mcore_rl.recipe import ParallelConfig, Recipe
 from mcore_rl.recipe.schema import AlgorithmConfig, RolloutConfig
 from mcore_rl.trainer.outcome import Outcome
@@ -54,17 +57,18 @@ class TrainerRank:
     def warm_up(self) -> None:
         warm_up(self.trainer)
 
-    def set_algorithm(self, algorithm: AlgorithmConfig, rollout: RolloutConfig) -> int:
-        """Returns which share of a batch is this rank's."""
+    def set_algorithm(self, algorithm: AlgorithmConfig, rollout: RolloutConfig, shelves: list[Actor[Mailbox]]) -> int:
+        """Returns which share of a batch is this rank's. It will fetch that from `shelves`."""
         from mcore_rl.trainer.share import Share
 
-        share = Share(self.trainer)
-        self._update = PolicyUpdate(share, algorithm, rollout, self.trainer.recipe.train)
-        return share.index
+        self._share, self._shelves = Share(self.trainer), shelves
+        self._update = PolicyUpdate(self._share, algorithm, rollout, self.trainer.recipe.train)
+        return self._share.index
 
-    def prepare_updates(self, order: tuple[list[Parcel], int, int, bool]) -> tuple[Metrics, Metrics]:
-        """Takes `PolicyUpdate.prepare`'s arguments. Returns its metrics, and the seconds of its passes."""
-        metrics = self._update.prepare(*order)
+    def prepare_updates(self, order: tuple[list[int], int, int, bool]) -> tuple[Metrics, Metrics]:
+        """Takes the shelves with its parcels, then `PolicyUpdate.prepare`'s arguments. Returns metrics and seconds."""
+        parcels = from_shelves([self._shelves[number] for number in order[0]], self._share.index)
+        metrics = self._update.prepare(parcels, *order[1:])
         return ({}, {}) if self.trainer.rank else (metrics, dict(self._update.stopwatch.seconds))
 
     def backward(self, number: int) -> tuple[Metrics, float]:

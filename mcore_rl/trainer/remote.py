@@ -1,16 +1,17 @@
 """Trainer ranks in other processes, called as one `Trainer`."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 import torch.distributed as dist
 
 from mcore_rl.algorithms.policy_loss import with_defaults
-from mcore_rl.algorithms.update import Metrics, Parcel
+from mcore_rl.algorithms.update import Metrics
 from mcore_rl.bridges.source import Source
-from mcore_rl.distributed.handle import Ranks, on_ranks
+from mcore_rl.distributed.handle import Actor, Ranks, on_ranks
 from mcore_rl.distributed.interrupt import Interrupt
+from mcore_rl.distributed.mailbox import Mailbox
 from mcore_rl.recipe import Recipe
 from mcore_rl.trainer.rank import TrainerRank
 
@@ -37,15 +38,15 @@ class RemoteTrainer[R: TrainerRank](Ranks[R]):
         self.kernels, self.peak_flops = (await self.all(TrainerRank.build, recipe, source, checkpoint))[0]
         self._interrupt = Interrupt(dist.TCPStore(self.host, self.port))
 
-    def set_algorithm(self, recipe: Recipe) -> None:
+    def set_algorithm(self, recipe: Recipe, shelves: list[Actor[Mailbox]]) -> None:
         config = with_defaults(recipe.algorithm, recipe.rollout.off_policy)  # it resolves the paths of users' files
-        self._shares = self.loop.wait(self.all(TrainerRank.set_algorithm, config, recipe.rollout))
+        self._shares = self.loop.wait(self.all(TrainerRank.set_algorithm, config, recipe.rollout, shelves))
 
     def prepare_updates(
-        self, parcels: Sequence[list[Parcel]], step: int, minibatches: int, has_probe: bool
+        self, holders: Mapping[int, Collection[int]], step: int, minibatches: int, has_probe: bool
     ) -> tuple[Metrics, Metrics]:
-        """`parcels` has an entry for each share."""
-        orders = [(parcels[share], step, minibatches, has_probe) for share in self._shares]
+        """`holders` says, for each share that gets something, which shelves have it."""
+        orders = [(sorted(holders.get(share, ())), step, minibatches, has_probe) for share in self._shares]
         return self.loop.wait(self.each(TrainerRank.prepare_updates, orders))[0]
 
     def interrupt(self) -> None:

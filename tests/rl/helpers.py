@@ -17,8 +17,12 @@ import psutil
 from mcore_rl.algorithms.shares import count_minibatches, deal_groups, summarise_group
 from mcore_rl.algorithms.update import Parcel
 from mcore_rl.data.prompt import Prompt
+from mcore_rl.distributed.handle import Actor
+from mcore_rl.distributed.hosted import Line
+from mcore_rl.distributed.mailbox import HOST, Mailbox
 from mcore_rl.inference.engine import Sampling
 from mcore_rl.recipe import load_recipe
+from mcore_rl.rollout.task import Task
 from mcore_rl.run.rl_setup import start_rl
 from mcore_rl.run.stopping import Stop
 from mcore_rl.run.updates import Updates
@@ -101,12 +105,15 @@ def gpu_toy_config(**options):
 
 
 def running(settings):
-    """For a fixture: a run's trainer and engines, started but not stepped."""
+    """For a fixture: a run's trainer and engines, started but not stepped. `worker` plays in the test's process."""
     with ExitStack() as stack:
         run = start_rl(load_recipe(None, settings.split()), Stop(), stack)
         pool, inputs = run.sync.pool, run.run.inputs
-        parts = {"trainer": run.sync.trainer, "pool": pool, "sync": run.sync, "worker": run.worker}
-        yield SimpleNamespace(wait=pool.loop.wait, recipe=inputs.recipe, prompts=inputs.train, **parts)
+        recipe = inputs.recipe
+        parts = {"trainer": run.sync.trainer, "pool": pool, "sync": run.sync, "workers": run.workers}
+        parts["worker"] = Task(recipe.rollout, recipe.reward).worker(pool, inputs.renderer, recipe.data, stack)
+        parts["shelf"] = Actor(pool.slots[0], Mailbox)
+        yield SimpleNamespace(wait=pool.loop.wait, recipe=recipe, prompts=inputs.train, **parts)
 
 
 def play(rig, row=0, n=16, **sampling):
@@ -118,9 +125,10 @@ def update(rig, groups, lr=1e-5, probe=(), **algorithm):
     recipe, watch = replace(rig.recipe, algorithm=replace(rig.recipe.algorithm, **algorithm)), Stopwatch()
     dealt = deal_groups(list(map(summarise_group, groups)), 1, recipe.algorithm, [0])
     parcel = Parcel(list(zip(dealt, groups, strict=True)), list(probe))
-    rig.trainer.set_algorithm(recipe)
+    rig.wait(Line(rig.shelf, HOST).shelve({0: parcel}))
+    rig.trainer.set_algorithm(recipe, [rig.shelf])
     updates = Updates(rig.trainer, lambda: {"grad_norm": rig.trainer.step(lr)}, recipe.algorithm.epochs, watch)
-    return updates([[parcel]], 1, count_minibatches(dealt), bool(probe)), watch
+    return updates({0: [0]}, 1, count_minibatches(dealt), bool(probe)), watch
 
 
 def in_trainer(rig, function):

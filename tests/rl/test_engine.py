@@ -17,10 +17,11 @@ from mcore_rl.errors import RunError
 from mcore_rl.inference.engine import Sampling
 from mcore_rl.inference.vllm.arguments import renamed
 from mcore_rl.rollout.queue import RolloutQueue
+from mcore_rl.rollout.server import Purpose
 from mcore_rl.toy.model import toy_config, write_toy
 from mcore_rl.toy.tokenizer import TOKEN_IDS, VOCAB_SIZE
 from mcore_rl.utils.stopwatch import Stopwatch
-from tests.rl.helpers import HERE, in_trainer, play, running, update
+from tests.rl.helpers import HERE, in_trainer, lines, play, running, update
 
 CODE = HERE / "user_code.py"
 LONG = np.random.default_rng(0).integers(256, size=700).tolist()
@@ -36,7 +37,7 @@ def rig(tmp_path_factory):
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows[::-1]))
     settings = f"""model.path={folder}/model model.dtype=float32 data.train={folder}/rows.jsonl data.shuffle=false
         data.cache_dir={folder}/cache output={folder}/run rollout.max_new_tokens=6 rollout.bucket_mib=0.03
-        train.steps=9 train.batch_size=4 reward.function={CODE}:parity algorithm.router_replay=true"""
+        rollout.n=2 train.steps=9 train.batch_size=4 reward.function={CODE}:parity algorithm.router_replay=true"""
     yield from running(settings)
 
 
@@ -176,17 +177,16 @@ def test_the_guard_tells_a_policys_drift_from_a_broken_sampler(rig):
 
 
 @pytest.mark.parametrize("refills", [8, 0])
-def test_flat_groups_are_replaced_by_the_next_prompts(rig, refills):
+def test_flat_groups_are_replaced_by_the_next_prompts(rig, tmp_path, refills):
     algorithm = replace(rig.recipe.algorithm, filter_groups=True, max_refills=refills)
-    order, worker = RowOrder(40, False, 0), replace(rig.worker)
-    worker.config = replace(worker.config, n=2)
-    batch = RolloutQueue(worker, rig.prompts, order, 4, algorithm, Stopwatch()).take(order.take(8), 0)
-    assert len(batch.trained) == 8
-    assert sorted(group[0].prompt.row for group in batch.trained + batch.filtered) == list(range(order.position))
-    assert all(first.reward == second.reward for first, second in batch.filtered)
-    assert (
-        bool(batch.filtered) == all(first.reward != second.reward for first, second in batch.trained) == bool(refills)
-    )
+    order = RowOrder(40, False, 0)
+    batch = RolloutQueue(rig.workers, rig.prompts, order, 4, algorithm, Stopwatch()).take(order.take(8), 0)
+    rig.wait(rig.workers.record(Purpose.TRAIN, tmp_path / "step.jsonl", batch))
+    episodes = lines(tmp_path / "step.jsonl")
+    assert sorted(one["row"] for one in episodes[::2]) == list(range(order.position))
+    assert [one["filtered"] for one in episodes[::2]] == [False] * 8 + [True] * (order.position - 8)
+    flat = [first["reward"] == second["reward"] for first, second in zip(episodes[::2], episodes[1::2], strict=True)]
+    assert all(flat[8:]) and bool(batch.filtered) == (not any(flat[:8])) == bool(refills)
 
 
 @pytest.mark.full

@@ -12,8 +12,7 @@ import pytest
 from mcore_rl import Sampler, load_recipe
 from mcore_rl.errors import RunError
 from mcore_rl.inference.engine import Sampling
-from mcore_rl.rollout.queue import RolloutBatch
-from mcore_rl.rollout.records import group_lines, measure
+from mcore_rl.rollout.records import episode_lines, measure
 from mcore_rl.rollout.task import Task
 from mcore_rl.toy.tokenizer import TOKEN_IDS
 from mcore_rl.utils import watchdog
@@ -128,9 +127,9 @@ def test_an_episode_that_hangs_or_raises_costs_only_itself(play, warnings, monke
     settings = f"rollout.environment={CODE}:Troubled rollout.episode_timeout=2 rollout.on_error=drop"
     groups = play(settings, {}, {"trouble": trouble}, {})
     assert [[one.dropped for one in group] for group in groups] == [[False] * 2, [True] * 2, [False] * 2]
-    metrics, hangs = measure(RolloutBatch(groups), 1, 512), trouble != "raises"
+    metrics, hangs = measure(groups, [], 1, 512).metrics(), trouble != "raises"
     assert (metrics["rollout/episode_failures"], metrics["rollout/episode_timeouts"]) == (2, 2 * hangs)
-    assert ("episode_timeout" if hangs else "KeyError") in json.loads(next(group_lines(0, groups[1])))["failure"]
+    assert ("episode_timeout" if hangs else "KeyError") in json.loads(b"{" + episode_lines(groups[1])[0])["failure"]
     assert any(re.search(r"waited .* reset on .*rows\.jsonl, line 2", line) for line in warnings) == hangs
 
 

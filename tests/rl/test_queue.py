@@ -18,9 +18,6 @@ BATCH, ROWS = 4, 30
 
 
 class Rows:
-    def __getitem__(self, row):
-        return row
-
     def lengths(self, row):
         return [1]
 
@@ -30,12 +27,16 @@ def play():
     """Returns each step's batch. `ticks[position]` is how long a group takes; those in `flat` have equal rewards."""
 
     def play(ticks, steps, stop_after=None, order=None, pending=None, flat=(), **rollout):
-        async def group(row, n, sampling, key):
+        async def group(position):
             version = pool.version
-            for _ in range(ticks[key[1]]):
+            for _ in range(ticks[position]):
                 await tick()
-            rewards = (0, key[1] not in flat)
-            return [SimpleNamespace(position=key[1], version=version, reward=one, dropped=False) for one in rewards]
+            report = SimpleNamespace(summary=SimpleNamespace(flat=position in flat))
+            return SimpleNamespace(position=position, version=version, report=report)
+
+        def start(purpose, jobs):
+            assert len(jobs) == 1 or not config.partial
+            return [asyncio.create_task(group(position)) for position, _ in jobs]
 
         async def tick():
             """Time passes only while a step waits."""
@@ -43,7 +44,7 @@ def play():
             await waiting.wait()
 
         async def probe(*_):
-            return ["probe"]
+            return 0
 
         async def take(rows, left):
             waiting.set()
@@ -53,9 +54,9 @@ def play():
 
         pool, waiting, order = SimpleNamespace(loop=loop, version=0), asyncio.Event(), order or RowOrder(ROWS, False, 0)
         config = replace(RolloutConfig(partial=True), **rollout)
-        worker = SimpleNamespace(pool=pool, config=config, group=group, probe=probe)
+        workers = SimpleNamespace(pool=pool, config=config, play=start, probe=probe)
         algorithm, batches = AlgorithmConfig(filter_groups=bool(flat)), []
-        queue = RolloutQueue(worker, Rows(), order, BATCH, algorithm, Stopwatch(), [] if pending is None else pending)
+        queue = RolloutQueue(workers, Rows(), order, BATCH, algorithm, Stopwatch(), [] if pending is None else pending)
         with closing(queue):
             for pool.version in range(stop_after or steps):
                 batches.append(loop.wait(take(order.take(BATCH), steps - pool.version - 1)))
@@ -66,14 +67,14 @@ def play():
 
 
 def positions(groups):
-    return [group[0].position for group in groups]
+    return [group.position for group in groups]
 
 
 def test_a_step_takes_the_first_to_finish_and_the_rest_go_on(play):
     first, second = play([1, 500, 1, 400, 1, 1, 1, 1], steps=2)
-    assert (positions(first.trained), first.probe) == ([0, 2, 4, 5], [])
-    assert (positions(second.trained), second.probe) == ([1, 3, 6, 7], ["probe"])
-    assert [group[0].version for group in second.trained] == [0, 0, 1, 1]
+    assert (positions(first.trained), first.prober) == ([0, 2, 4, 5], None)
+    assert (positions(second.trained), second.prober) == ([1, 3, 6, 7], 0)
+    assert [group.version for group in second.trained] == [0, 0, 1, 1]
 
 
 def test_a_long_answer_is_waited_for_once_it_is_overdue(play):

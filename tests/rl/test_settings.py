@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+from mcore_rl.algorithms.statistics import Tally
 from mcore_rl.bridges.formats import open_model
 from mcore_rl.cli import main
 from mcore_rl.data.episode import Episode, Score
@@ -18,7 +19,7 @@ from mcore_rl.errors import UserError
 from mcore_rl.inference.engine import EngineSpec
 from mcore_rl.inference.vllm.arguments import engine_arguments
 from mcore_rl.recipe import load_recipe
-from mcore_rl.rollout.queue import RolloutBatch
+from mcore_rl.rollout.records import measure
 from mcore_rl.run.folder import RunFolder
 from mcore_rl.run.monitor import Monitor
 from mcore_rl.run.trackers import tracking
@@ -99,18 +100,18 @@ def test_a_fresh_run_in_the_same_place_has_another_weights_and_biases_id(tmp_pat
 def batch_with(*rewards, truncated=False):
     sample = Sample([1, 2], [0, 1], {"rollout_logprobs": np.zeros(1)})
     episode = Episode(prompt(), 0, [sample], turn_lengths=[1], truncated=truncated)
-    return RolloutBatch([[replace(episode, score=Score(reward)) for reward in group] for group in rewards])
+    groups = [[replace(episode, score=Score(reward)) for reward in group] for group in rewards]
+    return Tally().merge(*(measure([group], [], 1, 64) for group in groups))
 
 
 def test_a_run_that_cannot_learn_says_so(tmp_path, capsys):
     start_logging()
     monitor = Monitor(RunFolder(tmp_path), load_recipe(), Stopwatch(), 1, 1.0)
-    for step in range(1, 13):
-        assert monitor.rollouts(batch_with([0, 1], [1, 1]), step)["rollout/flat_groups"] == 0.5
+    for _ in range(12):
+        assert monitor.rollouts(batch_with([0, 1], [1, 1]))["rollout/flat_groups"] == 0.5
     assert not capsys.readouterr().err
-    for step in range(13, 25):
-        monitor.rollouts(batch_with([0, 0], [0, 0], truncated=True), step)
-    monitor.close()
+    for _ in range(12):
+        monitor.rollouts(batch_with([0, 0], [0, 0], truncated=True))
     said = capsys.readouterr().err
     assert said.count("every group has been flat") == 2
     assert "100% of the responses are cut at rollout.max_new_tokens" in said and "reward.function (gsm8k)" in said

@@ -120,6 +120,8 @@ class Troubled(Environment):
             await asyncio.to_thread(time.sleep, 3600)
         elif trouble == "raises":
             raise KeyError("no such room")
+        elif trouble == "crashes":
+            os._exit(1)
         while trouble == "resists":
             with suppress(BaseException):
                 await asyncio.sleep(3600)

@@ -1,0 +1,160 @@
+"""A rollout worker in its own process. Episodes stay here until a trainer rank fetches them; the driver gets counts."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from mcore_rl.algorithms.shares import Assignment, GroupSummary, summarise_group
+from mcore_rl.algorithms.statistics import Tally
+from mcore_rl.algorithms.update import Parcel
+from mcore_rl.data.dataset import PromptDataset
+from mcore_rl.data.episode import Group, usable
+from mcore_rl.data.prompt import Prompt
+from mcore_rl.data.renderer import Renderer
+from mcore_rl.data.sample import Sample
+from mcore_rl.distributed.handle import Actor
+from mcore_rl.distributed.hosted import Line
+from mcore_rl.inference.engine import Engine, EngineSpec, Sampling
+from mcore_rl.inference.pool import Engines
+from mcore_rl.recipe import Recipe
+from mcore_rl.rollout.records import episode_lines, line_start, measure, write_at
+from mcore_rl.rollout.task import Task
+from mcore_rl.rollout.validation import summarise
+from mcore_rl.utils.event_loop import EventLoop, cancel, in_thread
+
+
+class Purpose(IntEnum):
+    """Why a group is played. It also seeds the group, on a CPU."""
+
+    TRAIN, VALIDATE, PROBE, SAMPLE = range(4)
+
+
+class Report(NamedTuple):
+    """What the driver learns of a finished group."""
+
+    summary: GroupSummary
+    lines: int
+    size: int
+    """The bytes of those lines of JSON, without their starts."""
+
+
+@dataclass
+class WorkerSpec:
+    recipe: Recipe
+    prompts: dict[Purpose, PromptDataset]
+    legacy: bool = False
+    """As the driver's renderer has it."""
+    attention_share: float = 0.0
+
+
+class _RemoteEngines(Engines):
+    """Some of the driver's engines. The driver replaces a dead one."""
+
+    def __init__(
+        self, loop: EventLoop, spec: EngineSpec, own: dict[int, tuple[Actor[Engine], int]], driver: Line
+    ) -> None:
+        super().__init__(loop, spec, *map(list, zip(*own.values(), strict=True)))
+        self._numbers, self._driver, self._asking = list(own), driver, asyncio.Lock()
+
+    async def recover(self, index: int, dead: str) -> None:
+        async with self._asking:
+            if self.actors[index].id == dead:
+                self.actors[index] = await self._driver.call("replacement", self._numbers[index], dead)
+
+
+class WorkerServer:
+    """A group is known by its purpose and position."""
+
+    def __init__(
+        self,
+        spec: WorkerSpec,
+        served: EngineSpec,
+        engines: dict[int, tuple[Actor[Engine], int]],
+        loop: EventLoop,
+        driver: Line,
+        stack: ExitStack,
+    ) -> None:
+        """`engines` has this worker's by number, each with its weight."""
+        self._spec, self._driver, recipe = spec, driver, spec.recipe
+        for prompts in spec.prompts.values():
+            prompts.lengths(0)  # it fails here if this node does not have the cache
+        renderer = Renderer.load(served.source.folder, recipe.data, recipe.model.trust_remote_code, spec.legacy)
+        task = Task(recipe.rollout, recipe.reward, keeps_chats=Purpose.SAMPLE in spec.prompts)
+        self._worker = task.worker(_RemoteEngines(loop, served, engines, driver), renderer, recipe.data, stack)
+        self._playing: set[asyncio.Task[Report]] = set()
+        self._groups: dict[int, Group] = {}
+        self._lines: dict[tuple[Purpose, int], list[bytes]] = {}
+        self._probe: list[Sample] = []
+        self._validation = Tally()
+
+    async def check(self) -> None:
+        """Answers once the worker has started."""
+
+    async def play(self, purpose: Purpose, version: int, jobs: Sequence[tuple[int, int]]) -> list[Report]:
+        """Plays a group for each position and row."""
+        tasks = [asyncio.create_task(self._play(purpose, version, *job)) for job in jobs]
+        self._playing.update(tasks)
+        try:
+            return await asyncio.gather(*tasks)
+        finally:
+            await cancel(tasks)
+            self._playing.difference_update(tasks)
+
+    async def abandon(self) -> None:
+        """Ends the episodes in progress, which closes their environments."""
+        await cancel(self._playing)
+
+    async def probe(self, row: int, position: int) -> None:
+        self._probe = await self._worker.probe(self._spec.prompts[Purpose.TRAIN][row], [Purpose.PROBE, position])
+
+    async def hand_over(self, step: int, trained: dict[int, Assignment | None], filtered: list[int]) -> Tally:
+        """Shelves a parcel for each share that gets some of these groups. A probe goes to share 0."""
+        groups, parcels = [self._groups.pop(position) for position in trained], defaultdict[int, Parcel](Parcel)
+        for assignment, group in zip(trained.values(), groups, strict=True):
+            if assignment:
+                parcels[assignment.share].groups.append((assignment, _without_text(group)))
+        if self._probe:
+            parcels[0].probe, self._probe = self._probe, []
+        await self._driver.shelve(parcels)
+        return measure(groups, list(map(self._groups.pop, filtered)), step, self._spec.recipe.data.max_length)
+
+    async def take_validation(self) -> Tally:
+        tally, self._validation = self._validation, Tally()
+        return tally
+
+    async def write(self, purpose: Purpose, path: Path, entries: Sequence[tuple[int, int, bool, int]]) -> None:
+        """An entry has a group's position, its number in the file, whether it was filtered, and its offset."""
+        pieces = [
+            (offset, b"".join(line_start(number, filtered) + line for line in self._lines.pop((purpose, position))))
+            for position, number, filtered, offset in entries
+        ]
+        await in_thread(partial(write_at, path, pieces))
+
+    async def _play(self, purpose: Purpose, version: int, position: int, row: int) -> Report:
+        recipe, prompt = self._spec.recipe, self._spec.prompts[purpose][row]
+        n, sampling, key = recipe.rollout.n, Sampling(temperature=recipe.rollout.temperature), position
+        if purpose == Purpose.VALIDATE:
+            config, key = recipe.validation, prompt.row
+            temperature = sampling.temperature if config.temperature is None else config.temperature
+            n, sampling = config.n, Sampling(temperature=temperature, top_p=config.top_p, top_k=config.top_k)
+        self._worker.pool.version = version
+        group = await self._worker.group(prompt, n, sampling, [purpose, key])
+        if purpose == Purpose.TRAIN:
+            self._groups[position] = group
+        elif purpose == Purpose.VALIDATE:
+            self._validation.merge(summarise(group, n))
+        lines = self._lines[purpose, position] = episode_lines(usable(group) if purpose == Purpose.SAMPLE else group)
+        costs = self._spec.attention_share, recipe.train.share_prefixes is not False
+        summary = summarise_group(group, recipe.algorithm.resample != "none", *costs)
+        return Report(summary, len(lines), sum(map(len, lines)))
+
+
+def _without_text(group: Group) -> Group:
+    prompt = Prompt(group[0].prompt.row, group[0].prompt.origin, [], [])
+    return [replace(episode, prompt=prompt, text="") for episode in usable(group)]
