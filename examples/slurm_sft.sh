@@ -1,8 +1,6 @@
 #!/usr/bin/env bash
-# sbatch --nodes 32 examples/slurm_sft.sh examples/sft_397b_a17b.yaml [key=value ...]
-# `output`, the data and data.cache_dir must be on storage that all nodes share.
-#SBATCH --ntasks-per-node 1 --gpus-per-node 8 --exclusive
-set -euo pipefail
-head=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
-exec srun torchrun --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node gpu \
-    --rdzv-backend c10d --rdzv-endpoint "$head:29500" --rdzv-id "$SLURM_JOB_ID" -m mcore_rl sft "$@"
+# sbatch --nodes 32 --time 4:00:00 examples/slurm_sft.sh examples/sft_397b_a17b.yaml [key=value ...]
+# Starts a rank on every GPU, saves before the time limit, and requeues the job until the run is finished.
+# The model, the data, data.cache_dir and `output` must be on storage that all nodes share. See docs/clusters.md.
+#SBATCH --gpus-per-node 8 --exclusive --mem 0 --requeue --open-mode append
+exec mcore-rl slurm sft "$@"

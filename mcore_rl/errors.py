@@ -23,6 +23,14 @@ class Stopped(RunError):
     """A run saved a checkpoint and stopped because it was sent SIGTERM. Exit status 143."""
 
 
+class OutOfTime(Stopped):
+    """A rank stopped because of train.max_minutes. `run_sft` and `run_rl` then return."""
+
+
+class Hung(KeyboardInterrupt):
+    """Ends a driver's wait for ranks that hang. Nothing catches it on the way out, where it becomes a RunError."""
+
+
 class Interrupted(RunError):
     """Work was given up because a stop was requested. The weights and the optimizer are as they were before it."""
 

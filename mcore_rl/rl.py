@@ -3,13 +3,14 @@
 from contextlib import ExitStack
 
 from mcore_rl.recipe import Recipe
+from mcore_rl.run.limits import time_limit
 from mcore_rl.run.rl_setup import RlRun, start_rl
 from mcore_rl.run.stopping import stopping
 from mcore_rl.utils.processes import reaping
 
 
 def run_rl(recipe: Recipe) -> None:
-    with stopping() as stop, reaping(), ExitStack() as stack:
+    with stopping() as stop, time_limit(stop, recipe.train.max_minutes), reaping(), ExitStack() as stack:
         if run := start_rl(recipe, stop, stack):
             train(run)
 

@@ -11,6 +11,7 @@ from mcore_rl.distributed.interrupt import Interrupt
 from mcore_rl.distributed.launch import on_every_rank
 from mcore_rl.recipe import Recipe
 from mcore_rl.run.chats import load_share, step_metrics, validation_loss
+from mcore_rl.run.limits import rank_limits, time_limit
 from mcore_rl.run.preflight import check_memory
 from mcore_rl.run.run import Run, inputs_of
 from mcore_rl.run.stopping import stopping
@@ -20,7 +21,7 @@ from mcore_rl.utils.logs import log
 def run_sft(recipe: Recipe) -> None:
     """Trains as one of torchrun's ranks, or starts the ranks that the layout needs."""
     keep_launch_order(recipe.parallel)
-    with stopping(), ExitStack() as stack:
+    with stopping() as stop, time_limit(stop, recipe.train.max_minutes), ExitStack() as stack:
         launched = int(os.environ.get("WORLD_SIZE", 0))
         inputs = inputs_of(recipe, load_chats, launched or gpu_count() or None)
         if launched:
@@ -31,7 +32,7 @@ def run_sft(recipe: Recipe) -> None:
 
 
 def train(run: Run[ChatDataset]) -> None:
-    with stopping() as stop:
+    with stopping() as stop, rank_limits(stop, run.inputs.recipe.train):
         from mcore_rl.trainer import Trainer
         from mcore_rl.trainer.share import Share
 

@@ -36,7 +36,7 @@ def _main(argv: Sequence[str] | None) -> int:
     if rest:  # overrides that follow an option
         options["overrides"] += rest
     try:
-        return _run(options.pop("command"), options) or 0
+        return _run(options.pop("command"), options, own_process=argv is None) or 0
     except (UserError, BridgeError) as error:
         return _fail(f"Error: {error}", 2)
     except Stopped as error:
@@ -54,12 +54,15 @@ def _main(argv: Sequence[str] | None) -> int:
         return _fail(f"Error: {error}", 1)
 
 
-def _run(command: str, options: dict) -> int | None:
+def _run(command: str, options: dict, own_process: bool) -> int | None:
     from mcore_rl.recipe import load_recipe
     from mcore_rl.run.stopping import stopping
     from mcore_rl.utils.logs import start_logging
+    from mcore_rl.utils.processes import command_age
 
-    with stopping():
+    with stopping() as stop:
+        if own_process:
+            stop.began -= command_age()
         start_logging(main=os.environ.get("RANK", "0") == "0")
         if "recipe" in options:
             options["recipe"] = load_recipe(options["recipe"], options.pop("overrides"))
@@ -110,6 +113,9 @@ def _parser() -> argparse.ArgumentParser:
     modes.add_argument("--compile-only", action="store_true", help="fill the kernels' caches, and train nothing")
     command("eval", "Score a model, checkpoint or adapter on data.val. Trains nothing.", recipe=recipe)
     command("sample", "Write scored episodes for each row of data.train, in a form that sft reads.", recipe=recipe)
+    summary = "In a Slurm job: run on its nodes, save before its time limit, and requeue it."
+    command("slurm", summary, loop="sft or rl", recipe_file=recipe)
+    command("status", "Say whether a recipe's run is finished (exit status 0) or has work left (3).", recipe=recipe)
     plan = command("plan", "Estimate a recipe's memory, and propose layouts. Needs only config.json.", recipe=recipe)
     plan.add_argument("--gpus", type=_positive, required=True, metavar="N", help="on all nodes together")
     plan.add_argument("--gpu-memory", type=_size, default=80.0, metavar="GIB", help="of each (default: 80)")

@@ -6,7 +6,7 @@ from mcore_rl.bridges.families import read_architecture
 from mcore_rl.bridges.formats import convert, open_model
 from mcore_rl.bridges.locate import config_folder, read_json, write_json
 from mcore_rl.bridges.source import HuggingFaceSource
-from mcore_rl.distributed.devices import gpu_count
+from mcore_rl.distributed.devices import gpu_count, keep_launch_order
 from mcore_rl.distributed.launch import run_ranks
 from mcore_rl.errors import UserError
 from mcore_rl.recipe import load_recipe
@@ -18,6 +18,7 @@ SHOWN = 8
 
 
 def run(model: str, overrides: list[str], layers: int | None = None, shrink: bool = False) -> int:
+    keep_launch_order(load_recipe(None, overrides).parallel)  # before counting GPUs starts CUDA
     # The small budget makes several micro-batches, so that pipelines and accumulation are put to work.
     defaults = [f"model.dtype={'bfloat16' if gpu_count() else 'float32'}", "train.tokens_per_microbatch=160"]
     recipe = load_recipe(None, [*defaults, *overrides])

@@ -8,6 +8,8 @@ import logging
 import os
 import secrets
 import signal
+import site
+import socket
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -35,6 +37,13 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def own_address(peer: str) -> str:
+    """Returns the address from which this machine reaches `peer`. Its own name often stands for loopback."""
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((peer, 1))  # sends nothing
+        return probe.getsockname()[0]
 
 
 @contextmanager
@@ -115,18 +124,22 @@ def _join(address: str, options: dict[str, Any]) -> None:
         raise UserError(f"ray.address: cannot join a Ray cluster at {address}: {error}") from None
 
 
+def hide_from_the_cloud(home: str) -> dict[str, str]:
+    """Returns the head's environment. Ray asks cloud metadata addresses where it runs, unless its home has a config."""
+    (Path(home) / "ray_bootstrap_config.yaml").write_text("{}")
+    return {"HOME": home, "PYTHONUSERBASE": site.getuserbase()}
+
+
 def _start(home: str, gpus: int, options: dict[str, Any]) -> None:
-    """Ray asks cloud metadata addresses where it runs, unless its home has a cluster config, and TPUs are counted."""
     import ray
 
     real_home = str(Path.home())
-    (Path(home) / "ray_bootstrap_config.yaml").write_text("{}")
-    with patch.dict(os.environ, HOME=home):
+    with patch.dict(os.environ, hide_from_the_cloud(home)):
         ray.init(
             "local",
             num_cpus=1,  # actors claim none, and Ray would start an idle worker for each
             num_gpus=gpus,
-            resources={"TPU": 0},
+            resources={"TPU": 0},  # it would ask a cloud about any that it found
             include_dashboard=False,
             object_store_memory=2**30,
             runtime_env={"env_vars": {"HOME": real_home}},

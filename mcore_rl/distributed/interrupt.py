@@ -2,6 +2,8 @@
 
 import torch.distributed as dist
 
+from mcore_rl.distributed.activity import count_micro_batch
+
 KEY, STOPPED = "interrupt", " stopped"
 
 
@@ -27,6 +29,7 @@ class Interrupt:
 
     def allows(self, number: int) -> bool:
         """Whether micro-batch `number` is to run. They count from 1 over the run, and all ranks ask for each."""
+        count_micro_batch()
         return int(self._swap(str(number - 1), str(number)).removesuffix(STOPPED)) >= number
 
     def _swap(self, expected: str, new: str) -> str:

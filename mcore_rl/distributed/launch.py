@@ -18,18 +18,22 @@ import torch
 from torch.multiprocessing import ProcessExitedException, start_processes
 
 from mcore_rl.distributed import world
-from mcore_rl.distributed.devices import gpu_count
+from mcore_rl.distributed.devices import gpu_count, keep_launch_order
 from mcore_rl.errors import EXPECTED, RunError, Stopped
 from mcore_rl.recipe import ParallelConfig
 from mcore_rl.recipe.layout import world_size
 from mcore_rl.utils.logs import start_logging
 from mcore_rl.utils.processes import STOP_SIGNALS, deaf_multiprocessing, exit_with
+from mcore_rl.utils.text import printable
 
 PRELOAD = ["mcore_rl.trainer.trainer", "megatron.core.models.hybrid.hybrid_layer_specs"]
+_error_file: Path | None = None
+"""In a rank of `run_ranks`: where the launcher looks for its error."""
 
 
 def on_every_rank[T](parallel: ParallelConfig, function: Callable[..., T], *args: Any) -> T:
     """Calls `function(*args)` in this process, if it is torchrun's rank or the only one, or else in new ones."""
+    keep_launch_order(parallel)
     if "WORLD_SIZE" not in os.environ and (ranks := world_size(parallel)) > 1:
         return run_ranks(ranks, function, *args)
     result = function(*args)
@@ -72,6 +76,15 @@ def run_ranks[T](ranks: int, function: Callable[..., T], *args: Any) -> T:
         return pickle.loads((Path(meeting) / "result").read_bytes())
 
 
+def abort(message: str) -> None:
+    """Ends this rank from any thread, with status 1. Its launcher then ends the others."""
+    if message and _error_file:
+        _leave_behind(_error_file, RunError(message))
+    elif message:
+        os.write(2, f"Error: {printable(message, keep='\n')}\n".encode())
+    os._exit(1)
+
+
 def _start_fork_server() -> str:
     """It has to outlast a SIGTERM to the whole job: its death would read as that of every rank."""
     forkserver.set_forkserver_preload(PRELOAD)
@@ -97,6 +110,8 @@ def _cause(meeting: Path, death: Any, signalled: bool) -> Exception:
 def _rank_main(
     rank: int, ranks: int, meeting: Path, launcher: int, environment: dict[str, str], function: Any, args: Any
 ) -> None:
+    global _error_file
+    _error_file = meeting / f"error-{rank}"
     gc.freeze()  # collecting would copy the pages shared with the other ranks
     exit_with(launcher)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -114,7 +129,7 @@ def _rank_main(
         meeting_place.set(str(rank), "")
         meeting_place.wait(list(map(str, range(ranks))), world.TIMEOUT)
     except Exception as error:
-        _leave_behind(meeting / f"error-{rank}", error if isinstance(error, EXPECTED) else traceback.format_exc())
+        _leave_behind(_error_file, error if isinstance(error, EXPECTED) else traceback.format_exc())
         status = 1
     sys.stdout.flush()
     os._exit(status)  # without waiting for NCCL, whose peers may be gone

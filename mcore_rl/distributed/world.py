@@ -3,6 +3,7 @@
 import atexit
 import os
 import socket
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -10,7 +11,10 @@ import torch
 import torch.distributed as dist
 
 from mcore_rl.bridges.architecture import Architecture
+from mcore_rl.distributed.cluster import is_loopback, own_address
 from mcore_rl.distributed.devices import gpu_count
+from mcore_rl.distributed.network import interface_of
+from mcore_rl.distributed.placement import HOST
 from mcore_rl.errors import UserError
 from mcore_rl.recipe import ParallelConfig
 from mcore_rl.recipe.layout import resolve_layout, world_size
@@ -35,6 +39,7 @@ def join(rank: int = 0, ranks: int = 1, local_rank: int = 0, store: dist.Store |
     elif store is None:
         store = dist.HashStore()
         stay_on_loopback()
+    _choose_interface(os.environ.get(HOST) or os.environ.get("MASTER_ADDR"))
     if gpu_count():
         torch.cuda.set_device(local_rank % torch.cuda.device_count())
     backend = "nccl" if torch.cuda.is_available() else "gloo"
@@ -47,6 +52,13 @@ def leave() -> None:
     """End torch.distributed. Every rank must call it, with no collective under way."""
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+def _choose_interface(peer: str | None) -> None:
+    """Gloo would take that of the host's name, which Debian gives to loopback."""
+    with suppress(OSError):  # an IPv6 address, or a name that does not resolve yet
+        if peer and not is_loopback(address := own_address(peer)) and (name := interface_of(address)):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
 
 
 def _loopback_store(rank: int, ranks: int, port: int) -> dist.Store:

@@ -15,6 +15,7 @@ from mcore_rl.data.sample import Sample
 from mcore_rl.distributed import world
 from mcore_rl.distributed.devices import keep_launch_order
 from mcore_rl.distributed.handle import Actor
+from mcore_rl.distributed.hangs import HangWatch
 from mcore_rl.distributed.hosted import from_shelves
 from mcore_rl.distributed.interrupt import Interrupt
 from mcore_rl.distributed.mailbox import Mailbox
@@ -47,6 +48,8 @@ class TrainerRank:
 
     def build(self, recipe: Recipe, source: Source, checkpoint: Path | None) -> tuple[str, float]:
         """Returns a description of the kernels, and all devices' peak FLOP/s."""
+        if minutes := recipe.train.hang_minutes:
+            HangWatch(self._store, dist.get_rank(), dist.get_world_size(), minutes)
         head_start(recipe, source.model)
         from mcore_rl.trainer.trainer import Trainer
 

@@ -10,6 +10,7 @@ from mcore_rl.algorithms.policy_loss import with_defaults
 from mcore_rl.algorithms.update import Metrics
 from mcore_rl.bridges.source import Source
 from mcore_rl.distributed.handle import Actor, Ranks, on_ranks
+from mcore_rl.distributed.hangs import HangWatch, ending
 from mcore_rl.distributed.interrupt import Interrupt
 from mcore_rl.distributed.mailbox import Mailbox
 from mcore_rl.recipe import Recipe
@@ -30,11 +31,14 @@ class RemoteTrainer[R: TrainerRank](Ranks[R]):
     release_memory = on_ranks(TrainerRank.release_memory)
 
     _interrupt: Interrupt | None = None
+    _watch: HangWatch | None = None
 
     async def start(self, recipe: Recipe, source: Source, checkpoint: Path | None) -> None:
         self.host, size = self.slots[0].host, len(self.slots)
         self.port = await self.first(TrainerRank.listen, self.host)
         await self.each(TrainerRank.join, [(rank, size, self.host, self.port, recipe.parallel) for rank in range(size)])
+        if minutes := recipe.train.hang_minutes:
+            self._watch = HangWatch(dist.TCPStore(self.host, self.port), None, size, minutes, ending(self.loop))
         self.kernels, self.peak_flops = (await self.all(TrainerRank.build, recipe, source, checkpoint))[0]
         self._interrupt = Interrupt(dist.TCPStore(self.host, self.port))
 
@@ -48,6 +52,11 @@ class RemoteTrainer[R: TrainerRank](Ranks[R]):
         """`holders` says, for each share that gets something, which shelves have it."""
         orders = [(sorted(holders.get(share, ())), step, minibatches, has_probe) for share in self._shares]
         return self.loop.wait(self.each(TrainerRank.prepare_updates, orders))[0]
+
+    def close(self) -> None:
+        if self._watch:
+            self._watch.close()
+        super().close()
 
     def interrupt(self) -> None:
         """Makes the pass or export in progress, and all later ones, raise Interrupted."""

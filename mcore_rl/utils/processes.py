@@ -36,6 +36,11 @@ def exit_with(pid: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
+def command_age() -> float:
+    """Returns the seconds since this process began or, for one of torchrun's ranks, since torchrun did."""
+    return time.time() - psutil.Process(os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None).create_time()
+
+
 def kill_descendants() -> None:
     _kill(psutil.Process().children(recursive=True))
 
