@@ -1,9 +1,7 @@
 """The planner's check, before a run starts on this machine's GPUs. Other nodes are taken to be like this one."""
 
 import os
-from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +10,7 @@ from mcore_rl.errors import MEMORY_REMEDY, UserError
 from mcore_rl.inference.engine import EngineSpec
 from mcore_rl.planning.nodes import Cluster
 from mcore_rl.run.inputs import Inputs
+from mcore_rl.utils.host_memory import total_bytes
 from mcore_rl.utils.logs import log
 
 DOUBT = 1.15
@@ -22,7 +21,7 @@ def check_memory(inputs: Inputs[Any], gpus: int, spec: EngineSpec | None = None)
     """`spec` is given in RL."""
     if torch.cuda.is_available():
         local = int(os.environ.get("LOCAL_WORLD_SIZE", 0)) or torch.cuda.device_count()
-        check_fit(inputs, Cluster(gpus, torch.cuda.get_device_properties(0).total_memory, local, host_bytes()), spec)
+        check_fit(inputs, Cluster(gpus, torch.cuda.get_device_properties(0).total_memory, local, total_bytes()), spec)
 
 
 def check_fit(inputs: Inputs[Any], cluster: Cluster, spec: EngineSpec | None = None) -> None:
@@ -45,18 +44,3 @@ def check_fit(inputs: Inputs[Any], cluster: Cluster, spec: EngineSpec | None = N
         if problems(DOUBT):
             raise UserError(f"The run would not fit. {found} {MEMORY_REMEDY * ('A GPU needs' in found)}".strip())
         log.warning(f"The run may not fit. {found}")
-
-
-def host_bytes(root: Path = Path("/")) -> int:
-    """Returns this machine's memory or, if less, what the control groups of its scheduler or container allow."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    files = {"": ("", "memory.max"), "memory": ("memory", "memory.limit_in_bytes")}  # versions 2 and 1
-    with suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controller, group = line.split(":", 2)
-            if controller in files:
-                (mount, name), own = files[controller], Path(group.lstrip("/"))
-                for folder in (own, *own.parents):
-                    with suppress(OSError, ValueError):  # a group with no limit says `max`
-                        limits.append(int((root / "sys/fs/cgroup" / mount / folder / name).read_text()))
-    return min(limits)

@@ -11,12 +11,11 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
-import psutil
 import torch
 
 from mcore_rl.distributed.world import from_all_ranks
+from mcore_rl.utils.host_memory import available_bytes
 from mcore_rl.utils.logs import log
 
 SLAB_BYTES = 1 << 30
@@ -24,8 +23,6 @@ SLAB_BYTES = 1 << 30
 ALIGNMENT = 512
 HOST_SHARE = 2 / 3
 """How much of a node's available memory may go to a copy that only saves time."""
-CGROUP_LIMITS = {"": "memory.max", "memory": "memory.limit_in_bytes"}
-"""By controller, for versions 2 and 1."""
 
 
 class _Slab(mmap.mmap):
@@ -56,7 +53,7 @@ def zeros_on_host(likes: Sequence[torch.Tensor], device: torch.device) -> list[t
 
 def short_nodes(size: int) -> list[str]:
     """Returns the nodes that cannot spare what their ranks ask for. All ranks call it, each with its own `size`."""
-    own = socket.gethostname(), size, min([psutil.virtual_memory().available, *_room_in_cgroups()])
+    own = socket.gethostname(), size, available_bytes()
     asked, available = Counter[str](), dict[str, int]()
     for host, wanted, free in from_all_ranks(own):
         asked[host] += wanted
@@ -86,17 +83,3 @@ def _in_one_slab(device: torch.device, likes: list[torch.Tensor]) -> list[torch.
             slab.pinned = (memory.data_ptr(), device)
     parts = zip(memory.split(sizes), likes, strict=True)
     return [part[: like.nbytes].view(like.dtype).view(like.shape).data for part, like in parts]
-
-
-def _room_in_cgroups(root: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")) -> list[int]:
-    """What each limit on this job leaves. A container or a scheduler sets them, and psutil does not see them."""
-    rooms = []
-    for line in own.read_text().splitlines() if own.exists() else ():
-        _, controller, path = line.split(":", 2)
-        for group in (Path(path), *Path(path).parents) if controller in CGROUP_LIMITS else ():
-            folder = root / controller / group.relative_to("/")
-            with suppress(OSError, ValueError):  # there is no such file, or it says "max"
-                limit = int((folder / CGROUP_LIMITS[controller]).read_text())
-                used = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-                rooms.append(limit - sum(int(used.get(n, 0)) for n in ("anon", "shmem", "total_rss")))
-    return rooms

@@ -1,6 +1,5 @@
 """The check with which a run starts."""
 
-import os
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -52,21 +51,6 @@ def test_an_engine_with_no_room_for_a_cache_is_refused(tmp_path):
     run = inputs(tmp_path, "rollout.gpu_memory=0.05")
     with pytest.raises(UserError, match=r"rollout\.gpu_memory"):
         preflight.check_fit(run, Cluster(1, 80 * GIB), checked_engine(run.recipe, run.source))
-
-
-@pytest.mark.parametrize(
-    ("groups", "files"),
-    [
-        ("0::/job/step", {"job/memory.max": 2**20, "job/step/memory.max": "max", "other/memory.max": 1}),
-        ("3:cpu:/\n2:memory:/job", {"memory/job/memory.limit_in_bytes": 2**20, "memory/memory.limit_in_bytes": 2**63}),
-    ],
-)
-def test_a_jobs_limit_counts_as_the_hosts_memory(tmp_path, groups, files):
-    assert preflight.host_bytes(tmp_path) == os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    for name, text in ({"proc/self/cgroup": groups} | {f"sys/fs/cgroup/{n}": files[n] for n in files}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{text}\n")
-    assert preflight.host_bytes(tmp_path) == 2**20
 
 
 @pytest.mark.gpu

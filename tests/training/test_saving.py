@@ -286,21 +286,6 @@ def test_slabs_are_pinned_at_their_own_size_and_given_back():
     assert process.memory_info().rss - before < values.nbytes
 
 
-def test_the_limits_of_a_job_and_of_what_contains_it_count(tmp_path):
-    (tmp_path / "own").write_text("0::/job/step\n4:memory:/old\n3:cpu:/job\n")
-    for path, limit in (
-        ("job/step/memory.max", "max"),
-        ("job/memory.max", 900),
-        ("memory/old/memory.limit_in_bytes", 500),
-    ):
-        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / path).write_text(f"{limit}\n")
-        (tmp_path / path).with_name("memory.stat").write_text(
-            f"{'total_rss' if limit == 500 else 'anon'} 100\nfile 300\n"
-        )
-    assert pinned._room_in_cgroups(tmp_path, tmp_path / "own") == [800, 400]
-
-
 COUNTING = """
 import os, sys
 from mcore_rl.bridges import fingerprint
