@@ -48,7 +48,7 @@ def ours(options: argparse.Namespace, folder: Path, questions: list[str], length
         return take_batch(run, rows)
 
     os.environ["BENCHMARK_LENGTHS"], RlRun.take_batch = json.dumps(lengths), in_turn
-    Steps._save = Steps._export_result = lambda *_: watching.close()  # nothing is saved
+    Steps._save = Steps._export_result = lambda *_, **__: watching.close()  # nothing is saved
     (folder / "prompts.jsonl").write_text("".join(json.dumps({"prompt": text}) + "\n" for text in questions))
     settings = [f"model.path={options.model}", f"data.train={folder}/prompts.jsonl", f"output={folder}/run"]
     settings += [f"train.steps={options.steps}", f"train.batch_size={len(questions)}", "train.lr=1e-6"]
