@@ -2,9 +2,10 @@
 PYTHON ?= $(firstword $(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.12*/bin/python) 3.12)
 UV := .tools/bin/uv
 BIN := .venv/bin
+QUICK := OMP_NUM_THREADS=1 $(BIN)/pytest -m "not full" --durations=10 -p no:cacheprovider
 NVIDIA := $(CURDIR)/.venv/lib/python3.12/site-packages/nvidia
 
-.PHONY: install demo lint test test-full lock te
+.PHONY: install demo lint test test-rl test-others test-full lock te
 
 install: .venv/installed
 
@@ -17,8 +18,15 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
 
+# The two halves take about equally long, and each keeps one core busy.
 test: lint
-	$(BIN)/pytest -m "not full" --durations=10
+	$(MAKE) --jobs=2 --keep-going --output-sync --no-print-directory test-rl test-others
+
+test-rl: install
+	$(QUICK) tests/rl
+
+test-others: install
+	$(QUICK) --ignore=tests/rl
 
 test-full: lint
 	$(BIN)/pytest --durations=10

@@ -52,8 +52,9 @@ class Piece(NamedTuple):
 
 
 def pieces_of(rules: Sequence[Rule], rank: int, ranks: int, span: slice, limit: int) -> Iterator[tuple[slice, Piece]]:
-    """Cuts a span of a TP rank's shards of `rules`, laid end to end, into pieces of about `limit` elements at most.
+    """Cuts a span of a TP rank's shards of `rules`, laid end to end, into pieces.
 
+    The whole rows in which one lies, which loading may have to read, have about `limit` elements at most.
     Each comes with its place in the span. TP's padding is in none of them.
     """
     for number, rule in enumerate(rules):
@@ -64,7 +65,7 @@ def pieces_of(rules: Sequence[Rule], rank: int, ranks: int, span: slice, limit: 
             first, last = max(-offset, 0), min(span.stop - span.start - offset, run.size * width)
             while first < last:
                 row, column = divmod(first, width)
-                rows = 0 if column else min((last - first) // width, max(1, limit // width))
+                rows = 0 if column else min((last - first) // width, max(1, limit // math.prod(run.shape[1:])))
                 sizes = (rows, width) if rows else (1, min(width - column, last - first))
                 piece = Piece(run.name, run.shape, run.start + row, left + column, *sizes)
                 yield slice(offset + first, offset + first + piece.size), piece

@@ -64,8 +64,8 @@ def _stage(recipe: Recipe, model: Architecture, stage: int, tokens: int) -> Esti
     gpu = {"weights": held * width, "gradients": learning * 4, "optimizer": 0 if on_host else state}
     host = {"optimizer": state * on_host}
     if recompute == "offload":  # torch rounds each pinned tensor up to a power of two
-        count = 2 * len(mixers)
-        host["activations"] = count * in_flight * 2 ** math.ceil(math.log2(inputs * width / count))
+        tensors = 2 * len(mixers)
+        host["activations"] = tensors * in_flight * 2 ** math.ceil(math.log2(inputs * width / tensors))
 
     # These do not coincide with the activations' peak, so only their excess over it counts.
     others = {"start-up": 4 * updated * (on_host and width == 2)}  # Megatron makes the master weights on the GPU

@@ -214,8 +214,9 @@ def test_a_slow_save_brings_the_stop_forward():
         stop.save_seconds = 60
         time.sleep(0.5)
         assert not stop.requested
-        stop.save_seconds = 500 * 60
+        stop.save_seconds, deadline = 700 * 60, time.monotonic() + 30
         while not stop.requested:
+            assert time.monotonic() < deadline
             time.sleep(0.1)
 
 

@@ -1,7 +1,6 @@
 """`doctor`, the example scripts, and the manual's code."""
 
 import json
-import os
 import re
 import subprocess
 import sys
@@ -26,16 +25,13 @@ EXAMPLES = ROOT / "examples"
 @pytest.mark.parametrize("script", sorted(EXAMPLES.glob("*.sh")), ids=lambda path: path.stem)
 def test_every_script_makes_a_valid_command_line(script, tmp_path):
     """The launchers are replaced by programs that print what they are given."""
-    programs = {"torchrun": 'printf "%s\\n" "$@"', "mcore-rl": 'printf "%s\\n" mcore_rl "$@"', "srun": '"$@" 2>&-'}
-    for name, body in (programs | {"scontrol": "echo a; sleep 0.2; echo b", "python": "true"}).items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+    for name, first in (("torchrun", ""), ("mcore-rl", "mcore_rl")):
+        (tmp_path / name).write_text(f'#!/bin/sh\nprintf "%s\\n" {first} "$@"\n')
         (tmp_path / name).chmod(0o755)
-    slurm = {"SLURM_JOB_NODELIST": "a,b", "SLURM_JOB_NUM_NODES": "2", "SLURM_JOB_ID": "1"}
     given = [EXAMPLES / "sft.yaml"] * script.name.startswith("slurm") + ["output=my run"]
-    environment = os.environ | slurm | {"PATH": f"{tmp_path}:/usr/bin:/bin"}
-    words = subprocess.check_output([script, *given], env=environment, text=True).splitlines()
+    words = subprocess.check_output([script, *given], env={"PATH": f"{tmp_path}:/usr/bin:/bin"}, text=True).splitlines()
     options = _parser().parse_args(words[words.index("mcore_rl") + 1 :])
-    assert load_recipe(options.recipe, options.overrides).output == "my run"
+    assert load_recipe(getattr(options, "recipe", None) or options.recipe_file, options.overrides).output == "my run"
 
 
 def test_gsm8k_is_prepared(tmp_path):
