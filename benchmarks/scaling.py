@@ -40,6 +40,7 @@ def kind_of(process: psutil.Process) -> str:
 
 def count(folder: Path, ranks: int, overrides: list[str]) -> Table:
     os.environ |= cluster.QUIET | cluster.LOOPBACK | {counters.FOLDER: str(folder)}
+    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)  # Ray runs the hook before a worker has the driver's path
     import ray
 
     from mcore_rl.run.rl_setup import start_rl
@@ -69,7 +70,7 @@ def count(folder: Path, ranks: int, overrides: list[str]) -> Table:
     settings += [f"reward.function={Path(__file__).with_name('reward.py')}:reward", f"output={folder}/run-{ranks}"]
     settings += [f"parallel.dp={ranks}", "parallel.overlap=false", f"train.batch_size={GROUPS * ranks}"]
     settings += [f"rollout.engines={ranks // 2}", f"rollout.workers={ranks // 2}", "rollout.colocate=false"]
-    settings += ["model.dtype=float32", "train.steps=3", "rollout.max_new_tokens=48", "algorithm.router_replay=true"]
+    settings += ["model.dtype=float32", "train.steps=3", "rollout.max_new_tokens=128", "algorithm.router_replay=true"]
     with stopping() as stop, reaping(), ExitStack() as stack:
         run = start_rl(load_recipe(None, [*settings, *overrides]), stop, stack)
         ray.get([one._ray.__ray_call__.remote(counters.set_gradients_aside) for one in run.sync.trainer.actors])
