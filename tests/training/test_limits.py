@@ -128,9 +128,9 @@ def test_writing_micro_batches_and_a_compiler_are_no_hang(tmp_path):
 
 
 def hang_in_step_5(run):
-    from mcore_rl.trainer import Trainer
+    from mcore_rl.trainer.share import Share
 
-    before(Trainer, "forward_backward", lambda: run.progress.step == 5 and sleep_for_ever())
+    before(Share, "forward_backward", lambda: run.progress.step == 5 and sleep_for_ever())
 
 
 @pytest.mark.full
