@@ -6,12 +6,20 @@ from typing import Any, Literal, NamedTuple
 from mcore_rl.utils.renamed import moved
 
 Mixer = str
-"""A key of the tables in `bridges.mixers` and `model.mixers`."""
+"""A key of the tables in `bridges.mixers` and `model.mixers`, or empty in a layer that has no mixer."""
+FeedForward = Literal["dense", "moe", ""]
 
 
 class Layer(NamedTuple):
     mixer: Mixer
-    feed_forward: Literal["dense", "moe"]
+    feed_forward: FeedForward
+
+
+class Block(NamedTuple):
+    """A mixer or a feed-forward network, with its norm and residual. Megatron counts these as layers."""
+
+    layer: int
+    kind: str
 
 
 @dataclass(frozen=True)
@@ -21,6 +29,8 @@ class Attention:
     head_dim: int
     gated: bool
     qk_norm: bool
+    scale: float | None = None
+    """Of the scores, if it is not 1 / sqrt(head_dim)."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +62,60 @@ class Gdn:
 
 
 @dataclass(frozen=True)
+class Mla:
+    """Multi-head latent attention: queries, keys and values come from narrow latents."""
+
+    query_rank: int
+    """0 if the queries come straight from the input."""
+    kv_rank: int
+    shared_dim: int
+    """The last channels of a key, which all heads share. Only these rotate."""
+    value_dim: int
+    interleaved: bool
+    """Whether neighbouring channels rotate together, and not those half of `shared_dim` apart."""
+
+
+@dataclass(frozen=True)
+class Mamba:
+    """Mamba-2. The heads of a group share B and C, of `state_dim` channels each."""
+
+    heads: int
+    head_dim: int
+    groups: int
+    state_dim: int
+    conv_width: int
+
+    @property
+    def channels(self) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def state_channels(self) -> int:
+        return self.groups * self.state_dim
+
+
+@dataclass(frozen=True)
+class Kda:
+    """Kimi Delta Attention: the delta rule with a decay for each channel of a key."""
+
+    heads: int
+    head_dim: int
+    conv_width: int
+
+    @property
+    def channels(self) -> int:
+        return self.heads * self.head_dim
+
+
+@dataclass(frozen=True)
+class Multipliers:
+    embedding: float = 1.0
+    residual: float = 1.0
+    """Of each block's output, before it is added."""
+    logits: float = 1.0
+
+
+@dataclass(frozen=True)
 class Moe:
     experts: int
     top_k: int
@@ -59,6 +123,18 @@ class Moe:
     """0 without a shared expert."""
     renormalise: bool
     """Whether the chosen experts' weights are scaled to sum to 1."""
+    shared_gate: bool = True
+    """Whether a sigmoid gate weighs the shared expert."""
+    sigmoid: bool = False
+    """Whether an expert's score is the sigmoid of its logit, and not a softmax over all."""
+    biased: bool = False
+    """Whether a bias is added to the scores for choosing experts, but not for weighing them."""
+    scale: float = 1.0
+    groups: int = 1
+    top_groups: int = 1
+    """Experts are chosen from so many of the groups, ranked by the sum of their two best scores."""
+    latent: int = 0
+    """If set, the routed experts work on a projection of this width."""
 
 
 @dataclass(frozen=True)
@@ -81,10 +157,36 @@ class Architecture:
     moe: Moe | None = None
     mtp_layers: int = 0
     vision_blocks: int = 0
+    mla: Mla | None = None
+    mamba: Mamba | None = None
+    kda: Kda | None = None
+    short_conv: int = 0
+    """The width of the gated convolution."""
+    feed_forwards: tuple[FeedForward, ...] = ()
+    """By layer, if they are not all alike."""
+    dense_width: int = 0
+    """Of the dense MLPs in a model that also has experts."""
+    gated_mlp: bool = True
+    """SwiGLU, or else squared ReLU."""
+    multipliers: Multipliers = Multipliers()
 
     def flops(self, lengths: list[int]) -> int:
         return moved("Architecture.flops")(self, lengths)
 
     @property
     def layers(self) -> list[Layer]:
-        return [Layer(mixer, "moe" if self.moe else "dense") for mixer in self.mixers]
+        alike: FeedForward = "moe" if self.moe else "dense"
+        return list(map(Layer, self.mixers, self.feed_forwards or [alike] * len(self.mixers)))
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [Block(number, kind) for number, layer in enumerate(self.layers) for kind in layer if kind]
+
+    @property
+    def dense_channels(self) -> int:
+        """The width of the dense MLPs, or 0 if there are none."""
+        return self.dense_width if self.moe else self.mlp_width
+
+    @property
+    def mlp_matrices(self) -> int:
+        return 2 + self.gated_mlp

@@ -5,6 +5,7 @@ import math
 import os
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -20,7 +21,10 @@ HASHED_FIELDS = {
     "Gdn": "key_heads value_heads key_dim value_dim conv_width",
     "Moe": "experts top_k shared_width renormalise",
 }
-"""Stored runs hold a hash of these fields, in this order. Changing the table would keep them from resuming."""
+"""Stored runs hold a hash of these fields, in this order, and then of any others that differ from their defaults.
+
+Changing the table would keep them from resuming.
+"""
 
 
 def outline(source: "Source", parts: tuple[str, ...]) -> str:
@@ -51,4 +55,6 @@ def contents(source: "Source", shapes: dict[str, tuple[int, ...]]) -> str:
 def _spelt(value: Any) -> str:
     if (kind := type(value).__name__) not in HASHED_FIELDS:
         return repr(value)
-    return f"{kind}({', '.join(f'{name}={_spelt(getattr(value, name))}' for name in HASHED_FIELDS[kind].split())})"
+    names = HASHED_FIELDS[kind].split()
+    names += [one.name for one in fields(value) if one.name not in names and getattr(value, one.name) != one.default]
+    return f"{kind}({', '.join(f'{name}={_spelt(getattr(value, name))}' for name in names)})"

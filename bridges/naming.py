@@ -50,7 +50,7 @@ def match_names(model: Architecture, stored: Mapping[str, Spec], origin: str) ->
         if place := find_place(name, shape, model, stored, origin):
             places[name] = [place]
         else:
-            missing.append(multimodal_name(name) if multimodal_name(EMBEDDING) in stored else name)
+            missing.append(multimodal_name(name) if multimodal_name(EMBEDDING) in stored else family.spellings(name)[0])
     if model.tied_head and "lm_head.weight" in stored and EMBEDDING in places:
         places[EMBEDDING].append(_checked(Place("lm_head.weight", 0), shapes[EMBEDDING], stored, origin))
 
@@ -81,15 +81,17 @@ def find_place(name: str, shape: Shape, model: Architecture, stored: Mapping[str
 
 def _options(name: str, shape: Shape, model: Architecture) -> Iterator[tuple[Place, Shape]]:
     """Each way in which the tensor may be stored, with the shape that the stored tensor then has."""
-    for spelling in (name, multimodal_name(name)):
-        yield Place(spelling, 0), shape
-        if model.moe and (match := EXPERT.fullmatch(spelling)):
-            module, expert, kind, size = match[1], int(match[2]), match[3], math.prod(shape)
-            if kind == "down":
-                yield Place(f"{module}.down_proj", expert * size), (model.moe.experts, *shape)
-            else:
-                start = (2 * expert + (kind == "up")) * size
-                yield Place(f"{module}.gate_up_proj", start), (model.moe.experts, 2 * shape[0], *shape[1:])
+    forms = [(name, 0, shape)]
+    if model.moe and (match := EXPERT.fullmatch(name)):
+        module, expert, kind, size = match[1], int(match[2]), match[3], math.prod(shape)
+        if kind == "down" or not model.gated_mlp:
+            forms.append((f"{module}.{kind}_proj", expert * size, (model.moe.experts, *shape)))
+        else:
+            start = (2 * expert + (kind == "up")) * size
+            forms.append((f"{module}.gate_up_proj", start, (model.moe.experts, 2 * shape[0], *shape[1:])))
+    for form, start, whole in forms:
+        for spelling in (*family_of(model.model_type).spellings(form), form, multimodal_name(form)):
+            yield Place(spelling, start), whole
 
 
 def _checked(place: Place, shape: Shape, stored: Mapping[str, Spec], origin: str) -> Place:

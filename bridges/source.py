@@ -15,13 +15,14 @@ from typing import Any
 import torch
 
 from mcore_rl.bridges import fingerprint
+from mcore_rl.bridges.block_fp8 import Dequantiser, block_size, unquantised
 from mcore_rl.bridges.errors import BridgeError
 from mcore_rl.bridges.families import family_of, read_architecture
 from mcore_rl.bridges.families.blocks import EMBEDDING, mtp
 from mcore_rl.bridges.locate import COMPANION, SIDE_FILES, read_json, write_json
 from mcore_rl.bridges.naming import Place, find_place, match_names
 from mcore_rl.bridges.rules import Rule, Shape, plain_shapes, replicated, tensor
-from mcore_rl.bridges.tensor_files import BUCKET_BYTES, DTYPES, Spec, TensorReader, TensorWriter
+from mcore_rl.bridges.tensor_files import BUCKET_BYTES, DTYPES, FP8, Spec, TensorReader, TensorWriter
 
 LISTING, CARRIED = "tensors.json", "carried.safetensors"
 PARTS = VISION, MTP = "model.visual.", "mtp."
@@ -36,11 +37,14 @@ class Source(ABC):
 
     def __init__(self, folder: Path, stored: dict[str, Spec], carried: TensorReader) -> None:
         self.folder = folder
-        self.config = read_json(folder / "config.json")
+        config = read_json(folder / "config.json")
+        self.config, self._quantised = unquantised(config), bool(block_size(config))
         self.model = self.declared = read_architecture(self.config)
         self.rules = family_of(self.model.model_type).rules(self.model)
         self.naming = match_names(self.model, stored, str(folder))
-        if not self.model.mtp_layers:  # Qwen3-Next is published with a head that its config does not mention
+        if (
+            not self.model.mtp_layers and "mtp.fc.weight" in stored
+        ):  # Qwen3-Next is published with a head that its config does not mention
             layers = {found[0] for name in stored if (found := re.match(r"mtp\.layers\.\d+\.", name))}
             self.model = replace(self.model, mtp_layers=len(layers))
         self.carried = carried
@@ -110,6 +114,8 @@ class Source(ABC):
     def copy_side_files(self, folder: Path) -> None:
         """Everything but the weights: config, tokenizer, templates, processors and licence."""
         copy_side_files(self.folder, folder)
+        if self._quantised:
+            write_json(folder / "config.json", self.config)
         for name, text in self.replaced_files.items():
             (folder / name).write_text(text, encoding="utf-8")
         if self.chat_template is not None:
@@ -161,8 +167,13 @@ def read_rows(
 
 class HuggingFaceSource(Source):
     def __init__(self, folder: Path) -> None:
-        read_architecture(read_json(folder / "config.json"))  # an unsupported model is the first thing to say
+        config = read_json(folder / "config.json")
+        read_architecture(config)  # an unsupported model is the first thing to say
         self._reader = TensorReader.of_model(folder)
+        if block := block_size(config):
+            self._reader = Dequantiser(self._reader, block, folder)
+        elif name := next((name for name, spec in self._reader.specs.items() if spec.dtype == FP8), None):
+            raise BridgeError(f"{name} in {folder} is quantised ({FP8}), but config.json has no quantization_config.")
         super().__init__(folder, self._reader.specs, self._reader)
         if not self._head_equals_embedding():
             raise BridgeError(

@@ -20,6 +20,8 @@ from mcore_rl.bridges.locate import LFS_REMEDY, is_lfs_pointer, read_json, write
 from mcore_rl.bridges.ownership import as_metadata
 
 DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float64, "I64": torch.int64}
+FP8 = "F8_E4M3"
+DTYPES[FP8] = torch.float8_e4m3fn
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 BUCKET_BYTES = 256 << 20
 """The most that is moved through host memory at once."""

@@ -7,12 +7,14 @@ a trainer that uses those kernels itself.
 import importlib
 import inspect
 
-MODELS = ("qwen3_5", "qwen3_5_moe", "qwen3_next")
+MODELS = ("qwen3_5", "qwen3_5_moe", "qwen3_next", "kimi_linear")
 FUNCTIONS = (
     "causal_conv1d_fn",
     "causal_conv1d_update",
     "torch_chunk_gated_delta_rule",
     "torch_recurrent_gated_delta_rule",
+    "chunk_kimi_delta_attention",
+    "recurrent_kimi_delta_attention",
 )
 
 

@@ -18,6 +18,7 @@ from mcore_rl.distributed.launch import run_ranks
 from mcore_rl.recipe import ParallelConfig, load_recipe
 from mcore_rl.recipe.layout import resolve_layout, world_size
 from mcore_rl.toy.model import toy_config
+from tests.families import FAMILIES
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 TOLERANCE = 5e-4
@@ -46,6 +47,7 @@ CONFIGS = {
     "qwen3": SMALL | {"model_type": "qwen3", "tie_word_embeddings": True},
     "qwen3-moe": SMALL | EXPERTS | {"model_type": "qwen3_moe", "norm_topk_prob": False},
     "llama": SMALL | {"model_type": "llama", "rope_scaling": {"rope_type": "llama3", **LLAMA3}},
+    **FAMILIES,
 }
 
 

@@ -1,10 +1,21 @@
-"""The supported families. Each is a module with its `MODEL_TYPES`, `architecture`, `rules` and `carried`."""
+"""The supported families. Each is a module that meets the `Family` protocol."""
 
 from typing import Any, Protocol
 
 from mcore_rl.bridges.architecture import Architecture
+from mcore_rl.bridges.block_fp8 import block_size
 from mcore_rl.bridges.errors import BridgeError
-from mcore_rl.bridges.families import llama, qwen3, qwen3_5, qwen3_next
+from mcore_rl.bridges.families import (
+    deepseek_v3,
+    granite_hybrid,
+    kimi_linear,
+    lfm2,
+    llama,
+    nemotron_h,
+    qwen3,
+    qwen3_5,
+    qwen3_next,
+)
 from mcore_rl.bridges.rules import Rule
 
 
@@ -18,8 +29,11 @@ class Family(Protocol):
     def carried(self, model: Architecture) -> dict[str, list[str]]:
         """The parts that are not trained: for the prefix of each, the tensors that it should have."""
 
+    def spellings(self, name: str) -> list[str]:
+        """Returns other names under which files may hold a tensor, or a layer's fused experts: the published first."""
 
-FAMILIES: list[Family] = [qwen3_5, qwen3_next, qwen3, llama]
+
+FAMILIES: list[Family] = [qwen3_5, qwen3_next, qwen3, llama, nemotron_h, deepseek_v3, kimi_linear, lfm2, granite_hybrid]
 
 
 def family_of(model_type: str | None) -> Family:
@@ -32,9 +46,5 @@ def family_of(model_type: str | None) -> Family:
 
 def read_architecture(config: dict[str, Any]) -> Architecture:
     """The architecture that a config.json describes."""
-    if quantisation := config.get("quantization_config") or config.get("text_config", {}).get("quantization_config"):
-        raise BridgeError(
-            f"The model is quantised ({quantisation.get('quant_method', 'unknown method')}), so it cannot be "
-            "trained. Start from its bfloat16 release."
-        )
+    block_size(config)
     return family_of(config.get("model_type")).architecture(config)

@@ -1,61 +1,98 @@
 """The rules that the families have in common.
 
-HybridModel counts a mixer and its MLP as two layers, so Hugging Face's layer i is Megatron's 2i and 2i + 1.
+HybridModel counts a mixer and its MLP as two layers, so its numbers are those of `Architecture.blocks`.
 In each function `at` is a Megatron module and `hf` a Hugging Face layer.
 """
 
+import re
 from dataclasses import replace
 
 from mcore_rl.bridges.architecture import Architecture
 from mcore_rl.bridges.mixers import MIXERS
 from mcore_rl.bridges.mixers.gdn import Projections as GdnProjections
+from mcore_rl.bridges.names import Names
 from mcore_rl.bridges.rules import Rule, by_columns, by_rows, plain_shapes, replicated, tensor
 from mcore_rl.utils.renamed import moved_from
 
 EMBEDDING = "model.embed_tokens.weight"
+ROUTER_BIAS = "selection_bias"
 VALUE_HEAD = "value_head."
 DRAFTER = "drafter."
 """The name of our MTP head's module. Megatron would take one named `mtp` for its own."""
 
 
-def decoder(model: Architecture, gdn_projections: GdnProjections | None = None) -> list[Rule]:
-    hidden = model.hidden_size
+def decoder(
+    model: Architecture, gdn_projections: GdnProjections | None = None, names: Names | None = None
+) -> list[Rule]:
+    hidden, names = model.hidden_size, names or Names(gdn_projections=gdn_projections)
     rules = [by_rows("embedding.word_embeddings.weight", tensor(EMBEDDING, model.vocab_size, hidden))]
-    for number, layer in enumerate(model.layers):
-        at, hf = f"decoder.layers.{2 * number}.self_attention", f"model.layers.{number}"
-        rules += MIXERS[layer.mixer].rules(at, hf, model, gdn_projections)
-        rules += feed_forward(f"decoder.layers.{2 * number + 1}", hf, model)
-    rules.append(replicated("decoder.final_norm.weight", tensor("model.norm.weight", hidden)))
+    for number, (layer, kind) in enumerate(model.blocks):
+        at, hf = f"decoder.layers.{number}", f"model.layers.{layer}"
+        if kind in MIXERS:
+            rules += MIXERS[kind].rules(f"{at}.self_attention", hf, model, names)
+        else:
+            rules += (_moe if kind == "moe" else _dense)(at, hf, model, names)
+    rules.append(replicated("decoder.final_norm.weight", tensor(f"{names.final_norm}.weight", hidden)))
     if not model.tied_head:
         rules.append(by_rows("output_layer.weight", tensor("lm_head.weight", model.vocab_size, hidden)))
     return rules
 
 
 def feed_forward(at: str, hf: str, model: Architecture) -> list[Rule]:
-    hidden, moe = model.hidden_size, model.moe
-    norm = tensor(f"{hf}.post_attention_layernorm.weight", hidden)
-    if moe is None:
-        dense = swiglu(f"{at}.mlp", f"{hf}.mlp", hidden, model.mlp_width)
-        return [replicated(f"{at}.mlp.linear_fc1.layer_norm_weight", norm), *dense]
-    experts = swiglu(f"{at}.mlp.experts", f"{hf}.mlp.experts.{{expert}}", hidden, model.mlp_width)
-    rules = [
-        replicated(f"{at}.pre_mlp_layernorm.weight", norm),
-        replicated(f"{at}.mlp.router.weight", tensor(f"{hf}.mlp.gate.weight", moe.experts, hidden)),
-        *(replace(rule, experts=moe.experts) for rule in experts),
-    ]
-    if moe.shared_width:
-        gate = tensor(f"{hf}.mlp.shared_expert_gate.weight", 1, hidden)
-        rules += swiglu(f"{at}.mlp.shared_experts", f"{hf}.mlp.shared_expert", hidden, moe.shared_width)
-        rules.append(replicated(f"{at}.mlp.shared_experts.gate_weight", gate))
-    return rules
+    """Returns those of an MTP head's layer."""
+    return (_moe if model.moe else _dense)(at, hf, model, Names())
 
 
 def swiglu(at: str, module: str, hidden: int, width: int) -> list[Rule]:
-    gate, up = (tensor(f"{module}.{x}_proj.weight", width, hidden) for x in ("gate", "up"))
-    return [
-        by_rows(f"{at}.linear_fc1.weight", gate, up),
-        by_columns(f"{at}.linear_fc2.weight", tensor(f"{module}.down_proj.weight", hidden, width)),
+    return _mlp(at, module, hidden, width, Names(), gated=True)
+
+
+def _mlp(at: str, module: str, hidden: int, width: int, names: Names, gated: bool) -> list[Rule]:
+    rows = width * (1 + gated) // len(names.mlp_inputs)
+    inputs = [
+        part for name in names.mlp_inputs for part in tensor(f"{module}.{name}.weight", rows, hidden).split(width)
     ]
+    return [
+        by_rows(f"{at}.linear_fc1.weight", *inputs),
+        by_columns(f"{at}.linear_fc2.weight", tensor(f"{module}.{names.mlp_output}.weight", hidden, width)),
+    ]
+
+
+def _dense(at: str, hf: str, model: Architecture, names: Names) -> list[Rule]:
+    norm = tensor(f"{hf}.{names.mlp_norm}.weight", model.hidden_size)
+    mlp = _mlp(f"{at}.mlp", f"{hf}.{names.mlp}", model.hidden_size, model.dense_channels, names, model.gated_mlp)
+    return [replicated(f"{at}.mlp.linear_fc1.layer_norm_weight", norm), *mlp]
+
+
+def _moe(at: str, hf: str, model: Architecture, names: Names) -> list[Rule]:
+    hidden, moe, gated, module = model.hidden_size, model.moe, model.gated_mlp, f"{hf}.{names.moe}"
+    assert moe is not None
+    # Routed experts have the same plain names in all families.
+    routed = Names() if gated else Names(mlp_inputs=("up_proj",))
+    sizes = moe.latent or hidden, model.mlp_width
+    experts = _mlp(f"{at}.mlp.experts", f"{module}.experts.{{expert}}", *sizes, routed, gated)
+    rules = [
+        replicated(f"{at}.pre_mlp_layernorm.weight", tensor(f"{hf}.{names.mlp_norm}.weight", hidden)),
+        replicated(f"{at}.mlp.router.weight", tensor(f"{module}.{names.router}", moe.experts, hidden)),
+        *(replace(rule, experts=moe.experts) for rule in experts),
+    ]
+    if moe.biased:
+        bias = replicated(f"{at}.mlp.router.{ROUTER_BIAS}", tensor(f"{module}.{names.router_bias}", moe.experts))
+        rules.append(replace(bias, precise=True))
+    for name, shape in (("fc1", (moe.latent, hidden)), ("fc2", (hidden, moe.latent))) if moe.latent else ():
+        rows = tensor(f"{module}.{name}_latent_proj.weight", *shape)
+        rules.append(replicated(f"{at}.mlp.{name}_latent_proj.weight", rows))
+    if moe.shared_width:
+        rules += _mlp(f"{at}.mlp.shared_experts", f"{hf}.{names.shared_expert}", hidden, moe.shared_width, names, gated)
+        gate = tensor(f"{module}.shared_expert_gate.weight", 1, hidden)
+        rules += [replicated(f"{at}.mlp.shared_experts.gate_weight", gate)] * moe.shared_gate
+    return rules
+
+
+def numbered_experts(name: str) -> str:
+    """Returns the name with a routed expert's projections called `w1`, `w3` and `w2`, as Mixtral's are."""
+    numbers = {"gate": 1, "up": 3, "down": 2}
+    return re.sub(r"(\.experts\.\d+)\.(gate|up|down)_proj\.", lambda found: f"{found[1]}.w{numbers[found[2]]}.", name)
 
 
 def mtp(model: Architecture) -> list[Rule]:
@@ -67,7 +104,7 @@ def mtp(model: Architecture) -> list[Rule]:
     rules += [replicated(DRAFTER + name, tensor(f"mtp.{name}", hidden)) for name in norms]
     for layer in range(model.mtp_layers):
         at = f"{DRAFTER}stack.layers.{2 * layer}.self_attention"
-        rules += MIXERS["attention"].rules(at, f"mtp.layers.{layer}", model, None)
+        rules += MIXERS["attention"].rules(at, f"mtp.layers.{layer}", model, Names())
         rules += feed_forward(f"{DRAFTER}stack.layers.{2 * layer + 1}", f"mtp.layers.{layer}", model)
     return [*rules, replicated(f"{DRAFTER}stack.final_norm.weight", tensor("mtp.norm.weight", hidden))]
 

@@ -20,3 +20,7 @@ def rules(model: Architecture) -> list[Rule]:
 def carried(model: Architecture) -> dict[str, list[str]]:
     # Early releases stored each layer's rotary frequencies, which the config determines.
     return {f"model.layers.{layer}.self_attn.rotary_emb.": [] for layer in range(len(model.mixers))}
+
+
+def spellings(name: str) -> list[str]:
+    return [name]

@@ -20,3 +20,7 @@ def rules(model: Architecture) -> list[Rule]:
 
 def carried(model: Architecture) -> dict[str, list[str]]:
     return {}
+
+
+def spellings(name: str) -> list[str]:
+    return [name]

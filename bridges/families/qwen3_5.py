@@ -21,6 +21,10 @@ def carried(model: Architecture) -> dict[str, list[str]]:
     return {"model.visual.": _vision_tensors(model.vision_blocks), "mtp.": blocks.mtp_tensors(model)}
 
 
+def spellings(name: str) -> list[str]:
+    return [name]
+
+
 def _gdn_projections(module: str, sizes: Gdn, hidden: int) -> list[list[Rows]]:
     keys, values = sizes.key_channels, sizes.value_channels
     sections = [

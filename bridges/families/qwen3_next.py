@@ -21,6 +21,10 @@ def carried(model: Architecture) -> dict[str, list[str]]:
     return {"mtp.": blocks.mtp_tensors(model)}
 
 
+def spellings(name: str) -> list[str]:
+    return [name]
+
+
 def _gdn_projections(module: str, sizes: Gdn, hidden: int) -> list[list[Rows]]:
     group = sizes.value_heads // sizes.key_heads
     key, value = sizes.key_dim, group * sizes.value_dim

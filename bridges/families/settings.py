@@ -1,8 +1,10 @@
 """Reading the config.json keys that the families have in common."""
 
+import math
+from collections.abc import Mapping
 from typing import Any
 
-from mcore_rl.bridges.architecture import Architecture, Attention, Gdn, Mixer, Moe, Rope
+from mcore_rl.bridges.architecture import Architecture, Attention, FeedForward, Gdn, Mixer, Mla, Moe, Rope
 from mcore_rl.bridges.errors import BridgeError
 
 # A model that differs in one of these would load and train, and compute something else.
@@ -23,9 +25,7 @@ MIXERS: dict[str, Mixer] = {"linear_attention": "gdn", "full_attention": "attent
 def decoder(config: dict[str, Any], *, hybrid: bool, qk_norm: bool, moe: bool, renormalise: bool) -> Architecture:
     """A pre-norm decoder. `hybrid` brings GDN layers, gated attention, partial rotation and zero-centred norms."""
     text = config.get("text_config", config)
-    for name, assumed in ASSUMED.items():
-        if text.get(name) not in (None, assumed):
-            raise BridgeError(f"config.json has {name} = {text[name]!r}, but only {assumed!r} is supported.")
+    assume(text)
     hidden, heads = size(text, "hidden_size"), size(text, "num_attention_heads")
     head_dim = size(text, "head_dim", None if qk_norm else hidden // heads)
     mixers = _mixers(text, hybrid)
@@ -39,12 +39,76 @@ def decoder(config: dict[str, Any], *, hybrid: bool, qk_norm: bool, moe: bool, r
         zero_centred_norms=hybrid,
         tied_head=bool(config.get("tie_word_embeddings", text.get("tie_word_embeddings", False))),
         attention=Attention(heads, size(text, "num_key_value_heads", heads), head_dim, hybrid, qk_norm),
-        rope=_rope(text, head_dim, default_share=0.25 if hybrid else 1.0),
+        rope=rope(text, head_dim, default_share=0.25 if hybrid else 1.0),
         gdn=_gdn(text) if hybrid else None,
         moe=_moe(text, renormalise, shared=hybrid) if moe else None,
         mtp_layers=text.get("mtp_num_hidden_layers") or 0,
         vision_blocks=(config.get("vision_config") or {}).get("depth", 0),
     )
+
+
+def assume(text: dict[str, Any], **more: Any) -> None:
+    """Refuses a config that sets any of these keys, or of ASSUMED, to another value."""
+    for name, assumed in (ASSUMED | more).items():
+        if text.get(name) not in (None, assumed):
+            raise BridgeError(f"config.json has {name} = {text[name]!r}, but only {assumed!r} is supported.")
+
+
+def layer_kinds[T](text: dict[str, Any], key: str, kinds: Mapping[str, T]) -> tuple[T, ...]:
+    """Translates the list, or the string, that has an entry for each layer."""
+    given = text.get(key) or ()
+    if unknown := set(given) - set(kinds):
+        raise BridgeError(f"config.json's {key} has {sorted(unknown)}, which this family does not support.")
+    if len(given) != (layers := size(text, "num_hidden_layers", len(given))):
+        raise BridgeError(f"config.json has {len(given)} {key} for num_hidden_layers = {layers}.")
+    return tuple(kinds[kind] for kind in given)
+
+
+def dense_first(count: int, layers: int) -> tuple[FeedForward, ...]:
+    return tuple("dense" if layer < count else "moe" for layer in range(layers))
+
+
+def biased_moe(text: dict[str, Any], shared_width: int, groups: int = 1, top_groups: int = 1) -> Moe:
+    """Reads DeepSeek-V3's keys for its sigmoid router, which other families have taken over."""
+    assume(text, scoring_func="sigmoid", topk_method="noaux_tc", moe_layer_freq=1)
+    moe = Moe(
+        experts=size(text, "n_routed_experts", text.get("num_local_experts")),
+        top_k=size(text, "num_experts_per_tok"),
+        shared_width=shared_width,
+        renormalise=text.get("norm_topk_prob", True),
+        shared_gate=False,
+        sigmoid=True,
+        biased=True,
+        scale=float(text.get("routed_scaling_factor", 1.0)),
+        groups=size(text, "n_group", groups),
+        top_groups=size(text, "topk_group", top_groups),
+    )
+    if moe.experts % moe.groups or moe.top_groups > moe.groups or moe.top_k * moe.groups > moe.experts * moe.top_groups:
+        raise BridgeError(
+            f"config.json takes {moe.top_k} of {moe.experts} experts from {moe.top_groups} of {moe.groups} equal "
+            "groups, which cannot be done."
+        )
+    return moe
+
+
+def latent_attention(text: dict[str, Any]) -> tuple[Attention, Mla]:
+    heads, shared = size(text, "num_attention_heads"), size(text, "qk_rope_head_dim")
+    assume(text, num_key_value_heads=heads)
+    query_rank = size(text, "q_lora_rank") if text.get("q_lora_rank") else 0
+    values = size(text, "v_head_dim")
+    mla = Mla(query_rank, size(text, "kv_lora_rank"), shared, values, text.get("rope_interleave", True))
+    return Attention(heads, heads, size(text, "qk_nope_head_dim") + shared, gated=False, qk_norm=False), mla
+
+
+def no_rope(positions: int) -> Rope:
+    return Rope(0, {"rope_type": "default", "rope_theta": 1.0}, positions)
+
+
+def assume_free_time_steps(text: dict[str, Any]) -> None:
+    """vLLM does not clamp Mamba's dt. transformers writes infinity as a mapping."""
+    low, high = text.get("time_step_limit") or (0, math.inf)
+    if low or (isinstance(high, int | float) and math.isfinite(high)):
+        raise BridgeError(f"config.json limits Mamba's time step to {[low, high]}, which is not supported.")
 
 
 def size(config: dict[str, Any], name: str, default: int | None = None) -> int:
@@ -56,17 +120,13 @@ def size(config: dict[str, Any], name: str, default: int | None = None) -> int:
 
 def _mixers(text: dict[str, Any], hybrid: bool) -> tuple[Mixer, ...]:
     layers = size(text, "num_hidden_layers")
-    if not (kinds := text.get("layer_types")):
+    if not text.get("layer_types"):
         interval = size(text, "full_attention_interval", 4) if hybrid else 1
         return tuple("gdn" if (layer + 1) % interval else "attention" for layer in range(layers))
-    if unknown := set(kinds) - (set(MIXERS) if hybrid else {"full_attention"}):
-        raise BridgeError(f"config.json's layer_types has {sorted(unknown)}, which this family does not support.")
-    if len(kinds) != layers:
-        raise BridgeError(f"config.json has {len(kinds)} layer_types for num_hidden_layers = {layers}.")
-    return tuple(MIXERS[kind] for kind in kinds)
+    return layer_kinds(text, "layer_types", MIXERS if hybrid else {"full_attention": "attention"})
 
 
-def _rope(text: dict[str, Any], head_dim: int, default_share: float) -> Rope:
+def rope(text: dict[str, Any], head_dim: int, default_share: float = 1.0) -> Rope:
     parameters = dict(text.get("rope_scaling") or text.get("rope_parameters") or {})
     parameters.setdefault("rope_type", parameters.pop("type", "default"))
     parameters.setdefault("rope_theta", text.get("rope_theta", 10000.0))

@@ -1,9 +1,10 @@
 """The weight rules of each kind of token mixer. `mcore_rl.model.mixers` has the layers, under the same names."""
 
-from typing import Any, Protocol
+from typing import Protocol
 
 from mcore_rl.bridges.architecture import Architecture
-from mcore_rl.bridges.mixers import attention, gdn
+from mcore_rl.bridges.mixers import attention, gdn, kda, mamba, mla, short_conv
+from mcore_rl.bridges.names import Names
 from mcore_rl.bridges.rules import Rule
 
 
@@ -14,11 +15,24 @@ class MixerRules(Protocol):
     def heads(self, model: Architecture) -> tuple[int, str]:
         """Returns the count of the heads that TP and CP divide among their ranks, and what they are called."""
 
-    def rules(self, at: str, hf: str, model: Architecture, projections: Any) -> list[Rule]:
-        """Maps the Hugging Face layer `hf` to the Megatron module `at`. `projections` is the family's own layout."""
+    def rules(self, at: str, hf: str, model: Architecture, names: Names) -> list[Rule]:
+        """Maps the Hugging Face layer `hf` to the Megatron module `at`."""
+
+    def cache_values(self, model: Architecture, tp: int, drafts: int) -> tuple[int, int]:
+        """Counts the values that a TP rank of an engine keeps for a layer, by token or else by sequence.
+
+        First those in the model's dtype, and then those of a state that may be in fp32.
+        """
 
 
-MIXERS: dict[str, MixerRules] = {"attention": attention, "gdn": gdn}
+MIXERS: dict[str, MixerRules] = {
+    "attention": attention,
+    "mla": mla,
+    "gdn": gdn,
+    "kda": kda,
+    "mamba": mamba,
+    "short_conv": short_conv,
+}
 
 
 def mixers_of(model: Architecture) -> list[MixerRules]:

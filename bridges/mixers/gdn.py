@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from mcore_rl.bridges.architecture import Architecture, Gdn
+from mcore_rl.bridges.names import Names
 from mcore_rl.bridges.rules import Rows, Rule, by_columns, by_rows, replicated, tensor
 
 RECURRENT = True
@@ -16,7 +17,19 @@ def heads(model: Architecture) -> tuple[int, str]:
     return model.gdn.key_heads, "linear-attention key heads"
 
 
-def rules(at: str, hf: str, model: Architecture, projections: Projections) -> list[Rule]:
+def cache_values(model: Architecture, tp: int, drafts: int) -> tuple[int, int]:
+    sizes = model.gdn
+    assert sizes is not None
+    convolved = (2 * sizes.key_channels + sizes.value_channels) * (sizes.conv_width - 1 + drafts)
+    return convolved // tp, sizes.value_channels * sizes.key_dim // tp
+
+
+def rules(at: str, hf: str, model: Architecture, names: Names) -> list[Rule]:
+    assert names.gdn_projections is not None
+    return with_projections(at, hf, model, names.gdn_projections)
+
+
+def with_projections(at: str, hf: str, model: Architecture, projections: Projections) -> list[Rule]:
     assert model.gdn is not None
     hidden, sizes, module = model.hidden_size, model.gdn, f"{hf}.linear_attn"
     keys, values = sizes.key_channels, sizes.value_channels

@@ -36,8 +36,9 @@ def check_layout(config: RolloutConfig, model: Architecture, router_replay: bool
     if moe:
         sizes.append((moe.experts, "experts") if config.expert_parallel else (model.mlp_width, "channels of an expert"))
         sizes.append((moe.shared_width, "channels of the shared expert"))
-    else:
-        sizes.append((model.mlp_width, "MLP channels"))
+    sizes.append((model.dense_channels, "MLP channels"))
+    if (mamba := model.mamba) and mamba.groups > 1:
+        sizes.append((mamba.groups, "Mamba groups"))
     for count, what in sizes:
         if count % tp:
             raise UserError(f"rollout.tp={tp} does not divide the model's {count} {what}.")
@@ -48,7 +49,7 @@ def check_layout(config: RolloutConfig, model: Architecture, router_replay: bool
         key = "algorithm.router_replay" if router_replay else "rollout.draft_tokens"
         raise UserError(f"vLLM cannot do {key} with rollout.pp above 1. Raise rollout.tp instead; it may span nodes.")
     for layers in stages(model, config.pp):
-        if lacking := set(model.mixers) - {model.mixers[number] for number in layers}:
+        if lacking := set(model.mixers) - {"", *(model.mixers[number] for number in layers)}:
             raise UserError(
                 f"With rollout.pp={config.pp}, a stage would have no {min(lacking)} layer, and vLLM lays out its cache "
                 f"from every kind. The model has {len(model.mixers)} layers. Lower rollout.pp."

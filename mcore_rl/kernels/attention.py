@@ -1,5 +1,7 @@
 """Causal softmax attention over a segment and its ancestors, with grouped queries."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -13,32 +15,40 @@ LONG = 65536
 """From here cuDNN's faster kernel repays the plan that it makes for each new length."""
 
 
-def attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments) -> torch.Tensor:
-    """[T, H, D] from queries [T, H, D] and keys and values [T, KV heads, D]."""
+def attention(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, scale: float | None = None
+) -> torch.Tensor:
+    """[T, H, D'] from queries [T, H, D], keys [T, KV heads, D] and values [T, KV heads, D'], where D' <= D."""
     if segments.padded:
-        return _dense(*map(segments.batched, (query, key, value))).flatten(0, 1)
+        return _dense(segments.batched(query), segments.batched(key), segments.batched(value), scale).flatten(0, 1)
     if not tuned(query) or obstacle(query.device):
-        return reference(query, key, value, segments)
+        return reference(query, key, value, segments, scale)
+    if (narrow := value.shape[-1]) < key.shape[-1]:  # these kernels take one width
+        return attention(query, key, F.pad(value, (0, key.shape[-1] - narrow)), segments, scale)[..., :narrow]
     if max(segments.lengths) >= LONG and not segments.forks:
         with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
-            return reference(query, key, value, segments)
+            return reference(query, key, value, segments, scale)
     seen, key, value = _visible(key, value, segments)
     sizes = segments.bounds, seen.bounds, max(segments.lengths), max(seen.lengths)
     if hopper(query) and query.shape[-1] == 256:
         # It would compile again for samples of one block, or for a pass without gradients.
         longest = (max(length, 256) for length in sizes[2:])
-        return varlen_attention()(query, key, value, None, *sizes[:2], *longest, causal=True, return_lse=True)[0]
+        options = {"softmax_scale": scale, "causal": True, "return_lse": True}
+        return varlen_attention()(query, key, value, None, *sizes[:2], *longest, **options)[0]
     from torch.nn.attention.varlen import varlen_attn
 
-    output = varlen_attn(query, key, value, *sizes, window_size=(-1, 0))  # it aligns the last query and key
+    output = varlen_attn(query, key, value, *sizes, scale=scale, window_size=(-1, 0))  # aligns the last query and key
     assert isinstance(output, torch.Tensor)
     return output
 
 
-def reference(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments) -> torch.Tensor:
+def reference(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, scale: float | None = None
+) -> torch.Tensor:
     seen, key, value = _visible(key, value, segments)
     keys, values = (tensor[None].split(list(seen.lengths), 1) for tensor in (key, value))
-    return torch.cat(list(map(_dense, query[None].split(list(segments.lengths), 1), keys, values)), dim=1)[0]
+    queries = query[None].split(list(segments.lengths), 1)
+    return torch.cat(list(map(partial(_dense, scale=scale), queries, keys, values)), dim=1)[0]
 
 
 def _visible(key: torch.Tensor, value: torch.Tensor, segments: Segments) -> tuple[Segments, torch.Tensor, torch.Tensor]:
@@ -52,9 +62,11 @@ def _visible(key: torch.Tensor, value: torch.Tensor, segments: Segments) -> tupl
     return paths, key, value
 
 
-def _dense(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+def _dense(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None) -> torch.Tensor:
     queries, keys = query.shape[1], key.shape[1]
     mask = None if queries == keys else query.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
     query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
-    output = F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, enable_gqa=True)
+    output = F.scaled_dot_product_attention(
+        query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=True
+    )
     return output.transpose(1, 2)

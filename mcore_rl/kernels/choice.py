@@ -47,6 +47,8 @@ def describe_kernels(model: Architecture, device: torch.device, dtype: torch.dty
         check_delta_rule(torch.cuda.get_device_capability(), import_module("triton").__version__, has_tilelang)
         chosen["delta rule"] = "FlashQLA" if flash_qla_applies(model.gdn.key_dim, model.gdn.value_dim) else "fla"
         chosen["convolution"] = "Triton"
+    if model.kda or model.mamba or model.short_conv:
+        chosen["recurrent layers"] = "the slow torch references"
     if model.moe:
         chosen["experts"] = "grouped matrix products"
     chosen["norms, gates and head"] = "Triton"

@@ -1,4 +1,6 @@
-"""What GDN does to its projections: a short causal convolution, SiLU, and unit length for queries and keys."""
+"""The short causal convolution of the recurrent mixers, with SiLU, and unit length for queries and keys."""
+
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -13,11 +15,24 @@ def conv_silu(
     x: torch.Tensor, weight: torch.Tensor, segments: Segments, unit_length: bool, first: int = 0
 ) -> torch.Tensor:
     """[T, H, D] from x [T, H, D] and one filter per channel: H * D rows of weight [C, ..., width], from `first`."""
-    y = _within_segments(x, weight, segments, unit_length, first)
-    if not segments.forks:
+    width = weight.shape[-1]
+    return _across_forks(lambda x, roots: _within_segments(x, weight, roots, unit_length, first), x, segments, width)
+
+
+def convolve(x: torch.Tensor, weight: torch.Tensor, segments: Segments) -> torch.Tensor:
+    """[T, C] in fp32, from x [T, C] and weight [C, width], with no activation."""
+    filters = weight.float()
+    return _across_forks(lambda x, roots: causal_conv(x, filters, roots), x.float(), segments, weight.shape[-1])
+
+
+def _across_forks(
+    within: Callable[[torch.Tensor, Segments], torch.Tensor], x: torch.Tensor, segments: Segments, width: int
+) -> torch.Tensor:
+    y = within(x, segments)
+    if not segments.forks or width == 1:
         return y
-    seams = segments.seams(weight.shape[-1] - 1)  # only these tokens reach back into an ancestor
-    again = _within_segments(x.index_select(0, seams.tokens), weight, seams.segments, unit_length, first)
+    seams = segments.seams(width - 1)  # only these tokens reach back into an ancestor
+    again = within(x.index_select(0, seams.tokens), seams.segments)
     return y.index_copy_(0, seams.tokens[seams.own], again.index_select(0, seams.own))
 
 

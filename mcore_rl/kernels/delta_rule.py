@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 
-import numpy as np
 import torch
 
 from mcore_rl.kernels.choice import flash_qla_applies, tuned
-from mcore_rl.kernels.segments import Segments, to_device
+from mcore_rl.kernels.recurrence import Chunks, by_levels, delta_writes
+from mcore_rl.kernels.segments import Segments
 from mcore_rl.patches import flash_qla_lengths
 
 _awaited: list[list[Future[object]]] = []
@@ -49,16 +49,8 @@ def delta_rule(
     segments: Segments,
 ) -> torch.Tensor:
     """[T, H, D], from queries and keys [T, key heads, D], values [T, H, D] and fp32 gates [T, H]."""
-    run, inputs = _fast if tuned(query) else _chunked, (query, key, value, log_decay, beta)
-    if not segments.forks:
-        return run(inputs, segments, None)[0]
-    sizes = [sum(level.segments.lengths) for level in segments.levels]
-    states = log_decay.new_zeros(1, value.shape[1], key.shape[2], value.shape[2])
-    outputs = []
-    for level, *own in zip(segments.levels, *(tensor.split(sizes) for tensor in inputs), strict=True):
-        output, states = run(own, level.segments, states.index_select(0, level.parents))
-        outputs.append(output)
-    return torch.cat(outputs)
+    run, state_shape = _fast if tuned(query) else _chunked, (value.shape[1], key.shape[2], value.shape[2])
+    return by_levels(run, (query, key, value, log_decay, beta), segments, state_shape)
 
 
 def reference(
@@ -102,51 +94,11 @@ def _fast(
 def _chunked(
     inputs: Sequence[torch.Tensor], segments: Segments, states: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """In fp32, advancing all segments together, one chunk a round."""
     query, key, value, log_decay, beta = inputs
-    size = 16 if max(segments.lengths) <= 128 else 64
-    longest_first = np.argsort(-np.array(segments.lengths), kind="stable")
-    slots, running = _chunk_slots(segments, size, np.argsort(longest_first))
-
-    def chunked(tensor: torch.Tensor) -> torch.Tensor:  # [T, H, D] -> [chunks, H, size, D]; zeros leave S alone
-        tensor = tensor.float().repeat_interleave(value.shape[1] // tensor.shape[1], dim=1)
-        spread = tensor.new_zeros(sum(running) * size, *tensor.shape[1:]).index_copy(0, slots, tensor)
-        return spread.unflatten(0, (-1, size)).transpose(1, 2)
-
-    q, k, v, b = chunked(query) * query.shape[-1] ** -0.5, chunked(key), chunked(value), chunked(beta[..., None])
-    decay = chunked(log_decay[..., None]).cumsum(2)
+    chunks = Chunks(segments, 16 if max(segments.lengths) <= 128 else 64, value.shape[1])
+    q, k, v, b = map(chunks.cut, (query.float() * query.shape[-1] ** -0.5, key, value, beta[..., None]))
+    decay = chunks.cut(log_decay[..., None]).cumsum(2)
     between = (decay - decay.mT).tril().exp().tril()
-    # Each token's write depends on the earlier writes of its chunk: a triangular system.
-    writes = torch.linalg.solve_triangular(
-        b * (k @ k.mT) * between, b * torch.cat([v, k * decay.exp()], -1), upper=False, unitriangular=True
-    )
-    last = decay[:, :, -1:]
-    terms = (
-        *writes.split([v.shape[-1], k.shape[-1]], -1),
-        q * decay.exp(),
-        q @ k.mT * between,
-        k * (last - decay).exp(),
-    )
-
-    state = q.new_zeros(running[0], v.shape[1], k.shape[-1], v.shape[-1])
-    state = state if states is None else states[longest_first.tolist()]
-    outputs, ended = [], []
-    for written, erased, reader, scores, writer, kept in zip(
-        *(t.split(running) for t in (*terms, last.exp())), strict=True
-    ):
-        ended.append(state[len(written) :])
-        state = state[: len(written)]
-        update = written - erased @ state
-        outputs.append(reader @ state + scores @ update)
-        state = kept * state + writer.mT @ update
-    output = torch.cat(outputs).transpose(1, 2).flatten(0, 1)[slots].to(value.dtype)
-    return output, torch.cat([state, *reversed(ended)])[np.argsort(longest_first).tolist()]
-
-
-def _chunk_slots(segments: Segments, size: int, ranks: np.ndarray) -> tuple[torch.Tensor, list[int]]:
-    """Each token's place when chunks are ordered by round, longest segment first; and the chunks in each round."""
-    lengths = np.array(segments.lengths)
-    running = [int((lengths > start).sum()) for start in range(0, lengths.max(), size)]
-    round_, offset = np.divmod(segments.host_offsets, size)
-    chunk = np.cumsum([0, *running])[round_] + ranks.repeat(lengths)
-    return to_device(chunk * size + offset, segments.device), running
+    written, erased = delta_writes(k, v, b, decay, k @ k.mT * between)
+    output, last = chunks.scan(written, erased, q, k, q @ k.mT * between, decay, states)
+    return output.to(value.dtype), last

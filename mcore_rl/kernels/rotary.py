@@ -7,6 +7,8 @@ from mcore_rl.kernels.choice import tuned
 
 def rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
     """x [T, H, D], with channels i and i + R turned together by the angles in the fp32 tables [T, R]."""
+    if not cos.shape[-1]:
+        return x
     if tuned(x):
         from mcore_rl.kernels.triton.rotary import Rotate
 

@@ -24,7 +24,7 @@ def choose_lora(config: LoraConfig, rules: Sequence[Rule]) -> Lora | None:
 
 def require_mtp(source: Source, key: str) -> None:
     if not (source.has(MTP) and source.model.mtp_layers):
-        raise UserError(f"{key} is set, but the model in {source.folder} has no MTP head. Set it to 0.")
+        raise UserError(f"{key} is set, but the model in {source.folder} has no MTP head that we run. Set it to 0.")
     if source.model.mtp_layers > 1:
         raise UserError(f"{key} needs an MTP head of one layer, but this one has {source.model.mtp_layers}.")
     if missing := [name for name in mtp_tensors(source.model) if name not in source.tensors_of(MTP)]:

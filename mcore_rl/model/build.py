@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from megatron.core import parallel_state
-from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
 from megatron.core.models.hybrid.hybrid_model import HybridModel
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -28,12 +27,13 @@ from mcore_rl.model.backends import Linears, linears
 from mcore_rl.model.head import Head
 from mcore_rl.model.layers import Norm, SharedExpert
 from mcore_rl.model.mixers import MIXERS, Mixer
-from mcore_rl.model.moe import Moe, SoftmaxRouter, StackedExperts
-from mcore_rl.model.residual import MlpBlock, already_summed
+from mcore_rl.model.moe import Moe, StackedExperts
+from mcore_rl.model.residual import MlpBlock, already_summed, scaled_sum
+from mcore_rl.model.router import TopKRouter
 from mcore_rl.patches import weight_gradients
 from mcore_rl.recipe import ParallelConfig
 
-FEED_FORWARD_SYMBOLS = {"dense": "-", "moe": "E"}
+SYMBOLS = {"": "", "dense": "-", "moe": "E"} | {kind: mixer.SYMBOL for kind, mixer in MIXERS.items()}
 
 
 def megatron_config(
@@ -50,23 +50,26 @@ def megatron_config(
             "moe_router_load_balancing_type": "none",
             "moe_ffn_hidden_size": model.mlp_width,
             "moe_shared_expert_intermediate_size": moe.shared_width or None,
-            "moe_shared_expert_gate": bool(moe.shared_width),
+            "moe_shared_expert_gate": bool(moe.shared_width) and moe.shared_gate,
         }
     if fp8:  # scaling by the current tensor leaves no state for a checkpoint to hold
         optional |= {"fp8": "hybrid", "fp8_recipe": "tensorwise"}
     if recompute in ("full", "offload"):
         optional |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
     elif recompute == "selective":
-        optional |= {"recompute_granularity": "selective", "recompute_modules": ["moe" if moe else "mlp"]}
+        optional |= {
+            "recompute_granularity": "selective",
+            "recompute_modules": ["moe"] * bool(moe) + ["mlp"] * bool(model.dense_channels),
+        }
     return TransformerConfig(
         is_hybrid_model=True,
-        num_layers=2 * len(model.mixers),
+        num_layers=len(model.blocks),
         hidden_size=model.hidden_size,
-        ffn_hidden_size=model.mlp_width,
+        ffn_hidden_size=model.dense_channels or model.mlp_width,
         normalization="RMSNorm",
         layernorm_epsilon=model.norm_eps,
         layernorm_zero_centered_gamma=model.zero_centred_norms,
-        gated_linear_unit=True,
+        gated_linear_unit=model.gated_mlp,
         activation_func=F.silu,
         add_bias_linear=False,
         hidden_dropout=0.0,
@@ -96,7 +99,7 @@ def build_chunks(
 ) -> list[HybridModel]:
     """This rank's parts of the model, unfilled: one, or one for each interleaved chunk."""
     weight_gradients.apply()
-    layers = (MIXERS[layer.mixer].SYMBOL + FEED_FORWARD_SYMBOLS[layer.feed_forward] for layer in model.layers)
+    layers = (SYMBOLS[layer.mixer] + SYMBOLS[layer.feed_forward] for layer in model.layers)
     pattern = "|".join("".join(islice(layers, count)) for count in parallel.layers_per_stage or [len(model.mixers)])
     chunks = []
     for stage in range(parallel.vpp) if parallel.vpp > 1 else [None]:
@@ -113,6 +116,8 @@ def build_chunks(
             vp_stage=stage,
             pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
         )
+        if chunk.pre_process and (factor := model.multipliers.embedding) != 1:
+            chunk.embedding.register_forward_hook(lambda _module, _tokens, embedded, by=factor: embedded * by)
         if chunk.post_process:
             chunk.output_layer = Head(chunk.output_layer, model.vocab_size)
         for weight in chunk.parameters():
@@ -130,7 +135,10 @@ def global_parameters(chunk: HybridModel) -> Iterator[tuple[str, torch.nn.Parame
 
 
 def _mixers(model: Architecture) -> list[Mixer]:
-    """Attention is always among them: Megatron asks for its sizes, and an MTP head is made of it."""
+    """Attention is always among them: Megatron asks for its sizes, and an MTP head is made of it.
+
+    Latent attention comes later in the table, and takes its slot.
+    """
     return [mixer for kind, mixer in MIXERS.items() if kind in (*model.mixers, "attention")]
 
 
@@ -144,17 +152,21 @@ def _stack_spec(model: Architecture, linear: Linears) -> ModuleSpec:
 
     dense = MLPSubmodules(linear_fc1=linear.after_norm, linear_fc2=linear.row)
     shared = MLPSubmodules(linear_fc1=linear.column, linear_fc2=linear.row)
+    latent, scale = model.moe.latent if model.moe else 0, model.multipliers.residual
     moe = MoESubmodules(
-        experts=StackedExperts, shared_experts=partial(SharedExpert, submodules=shared), router=SoftmaxRouter
+        experts=partial(StackedExperts, latent=latent),
+        shared_experts=partial(SharedExpert, submodules=shared),
+        router=partial(TopKRouter, model),
     )
     parts = HybridStackSubmodules(
         **{mixer.SLOT: mixer_layer(mixer.spec(model, linear)) for mixer in _mixers(model)},
-        mlp_layer=feed_forward(
-            MLPLayer, mlp_bda=already_summed, mlp=partial(MlpBlock.as_mlp_submodule, submodules=dense)
-        ),
+        mlp_layer=feed_forward(MLPLayer, mlp_bda=already_summed, mlp=partial(MlpBlock.build, scale, submodules=dense)),
         moe_layer=feed_forward(
-            MoETransformerLayer, mlp_bda=get_bias_dropout_add, pre_mlp_layernorm=Norm, mlp=partial(Moe, submodules=moe)
+            MoETransformerLayer,
+            mlp_bda=partial(scaled_sum, scale),
+            pre_mlp_layernorm=Norm,
+            mlp=partial(Moe, latent, submodules=moe),
         ),
-        final_norm=Norm,
+        final_norm=partial(Norm, scale=model.multipliers.logits),
     )
     return ModuleSpec(HybridStack, submodules=parts)

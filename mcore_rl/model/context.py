@@ -1,7 +1,7 @@
 """Context parallelism: between mixers a rank holds a share of the tokens; inside one, a share of the heads."""
 
 import torch
-from megatron.core.tensor_parallel import all_to_all
+from megatron.core.tensor_parallel import all_to_all, gather_from_sequence_parallel_region
 from torch.distributed import ProcessGroup
 
 
@@ -19,6 +19,11 @@ def to_tokens(x: torch.Tensor, group: ProcessGroup) -> torch.Tensor:
         return x
     by_rank = all_to_all(group, x.contiguous()).unflatten(0, (group.size(), -1))
     return by_rank.transpose(0, 1).flatten(1, 2)
+
+
+def all_channels(x: torch.Tensor, group: ProcessGroup) -> torch.Tensor:
+    """[T, C / ranks] to [T, C]. The gradient is summed over the ranks."""
+    return x if group.size() == 1 else gather_from_sequence_parallel_region(x.T.contiguous(), group=group).T
 
 
 def share(x: torch.Tensor, group: ProcessGroup) -> torch.Tensor:

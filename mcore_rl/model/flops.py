@@ -9,10 +9,17 @@ from mcore_rl.model.mixers import MIXERS
 def training_flops(model: Architecture, lengths: list[int]) -> int:
     """Counts a forward and a backward pass over samples of these lengths, with the head on every token."""
     total = sum(lengths) * model.hidden_size * model.vocab_size
-    for layer, count in Counter(model.layers).items():
-        width = 3 * model.mlp_width
-        if layer.feed_forward == "moe" and (moe := model.moe):
-            width = width * moe.top_k + 3 * moe.shared_width + moe.experts
-        mixing = sum(MIXERS[layer.mixer].multiply_adds(model, length) for length in lengths)
-        total += count * (mixing + sum(lengths) * model.hidden_size * width)
+    for kind, count in Counter(block.kind for block in model.blocks).items():
+        if kind in MIXERS:
+            total += count * sum(MIXERS[kind].multiply_adds(model, length) for length in lengths)
+        else:
+            total += count * sum(lengths) * _active_weights(model, kind)
     return 6 * total  # two operations for a multiply-add, and two products backward for each one forward
+
+
+def _active_weights(model: Architecture, feed_forward: str) -> int:
+    hidden, moe = model.hidden_size, model.moe
+    if feed_forward == "dense" or not moe:
+        return model.mlp_matrices * hidden * model.dense_channels
+    experts = moe.top_k * (moe.latent or hidden) * model.mlp_width + hidden * moe.shared_width
+    return model.mlp_matrices * experts + hidden * (moe.experts + 2 * moe.latent)

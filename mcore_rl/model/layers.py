@@ -5,12 +5,14 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from megatron.core.tensor_parallel import ColumnParallelLinear, set_tensor_model_parallel_attributes
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 
 from mcore_rl.kernels.norm import rms_norm
+from mcore_rl.kernels.squared_relu import squared_relu
 from mcore_rl.kernels.swiglu import swiglu
 
 
@@ -40,16 +42,21 @@ def make_again_for_backward(tensor: torch.Tensor, make: Callable[[], torch.Tenso
         result.register_hook(refill)
 
 
+def scaled(x: torch.Tensor, factor: float) -> torch.Tensor:
+    return x if factor == 1 else x * factor
+
+
 class Norm(torch.nn.Module):
     returns_residual = False
 
-    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, **_: Any) -> None:
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, scale: float = 1.0, **_: Any) -> None:
         super().__init__()
+        self.scale = scale
         self.eps, self.zero_centred = eps, config.layernorm_zero_centered_gamma
         self.weight = parameter(config, hidden_size, sequence_parallel=config.sequence_parallel)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return rms_norm(x, self.weight, self.eps, self.zero_centred)
+        return scaled(rms_norm(x, self.weight, self.eps, self.zero_centred), self.scale)
 
 
 class NormLinear(ColumnParallelLinear):
@@ -70,11 +77,36 @@ class NormLinear(ColumnParallelLinear):
         return projected, None
 
 
+class Replicated(torch.nn.Module):
+    """A linear layer that every TP rank holds whole, and applies to its own tokens."""
+
+    def __init__(self, config: TransformerConfig, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = parameter(config, outputs, inputs, sequence_parallel=config.sequence_parallel)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return F.linear(x, self.weight)
+
+
+class Weight(torch.nn.Module):
+    """Returns its weight. The call is what makes Megatron's DDP wait until the updated weight has arrived."""
+
+    def __init__(self, weight: torch.nn.Parameter) -> None:
+        super().__init__()
+        self.weight = weight
+
+    def forward(self) -> torch.Tensor:
+        return self.weight
+
+
+def activation(config: TransformerConfig, x: torch.Tensor, scale: torch.Tensor | None = None) -> torch.Tensor:
+    return (swiglu if config.gated_linear_unit else squared_relu)(x, scale)
+
+
 class Mlp(MLP):
     def forward(self, hidden_states: torch.Tensor, **_: Any) -> tuple[torch.Tensor, None]:
-        gate_and_up, _bias = self.linear_fc1(hidden_states)
-        return self.linear_fc2(swiglu(gate_and_up))
+        return self.linear_fc2(activation(self.config, self.linear_fc1(hidden_states)[0]))
 
 
 class SharedExpert(SharedExpertMLP, Mlp):
-    """Megatron's gated shared expert, whose call to the MLP below it reaches ours."""
+    """Megatron's shared expert, whose call to the MLP below it reaches ours."""

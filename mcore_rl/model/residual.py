@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from mcore_rl.kernels.choice import hopper
-from mcore_rl.model.layers import Mlp, NormLinear
+from mcore_rl.model.layers import Mlp, NormLinear, scaled
 
 
 def already_summed(*_: Any) -> Callable[..., torch.Tensor]:
@@ -14,21 +14,36 @@ def already_summed(*_: Any) -> Callable[..., torch.Tensor]:
     return lambda output_and_bias, *_: output_and_bias[0]
 
 
-def around(first: Any, mix: Callable[[torch.Tensor], torch.Tensor], last: Any, x: torch.Tensor) -> torch.Tensor:
-    """x + last(mix(first(x))), for x [T, 1, hidden] and a `mix` from [T, C] to [T, C']."""
+def scaled_sum(scale: float, *_: Any) -> Callable[..., torch.Tensor]:
+    """Megatron's addition after a block that leaves it to that."""
+    return lambda output_and_bias, residual, *_: residual.add(output_and_bias[0], alpha=scale)
+
+
+def around(
+    first: Any, mix: Callable[[torch.Tensor], torch.Tensor], last: Any, x: torch.Tensor, scale: float = 1.0
+) -> torch.Tensor:
+    """x + scale * last(mix(first(x))), for x [T, 1, hidden] and a `mix` from [T, C] to [T, C']."""
     if not _fused(first, last, x):
-        return x + last(mix(first(x)[0].squeeze(1)).unsqueeze(1))[0]
+        return x.add(last(mix(first(x)[0].squeeze(1)).unsqueeze(1))[0], alpha=scale)
     from mcore_rl.kernels.hopper.mixer import Enter, Leave
 
     projected, x = Enter.apply(x, first.layer_norm_weight, _arrived(first), *_norm_settings(first))
-    return Leave.apply(mix(projected.squeeze(1)), _arrived(last), x)
+    return Leave.apply(scaled(mix(projected.squeeze(1)), scale), _arrived(last), x)
 
 
 class MlpBlock(Mlp):
+    scale = 1.0
+
+    @classmethod
+    def build(cls, scale: float, **options: Any) -> "MlpBlock":
+        block = cls.as_mlp_submodule(**options)
+        block.scale = scale
+        return block
+
     def forward(self, hidden_states: torch.Tensor, **_: Any) -> tuple[torch.Tensor, None]:
         up, down = self.linear_fc1, self.linear_fc2
-        if not _fused(up, down, hidden_states):
-            return hidden_states + super().forward(hidden_states)[0], None
+        if not (self.config.gated_linear_unit and self.scale == 1 and _fused(up, down, hidden_states)):
+            return hidden_states.add(super().forward(hidden_states)[0], alpha=self.scale), None
         from mcore_rl.kernels.hopper.mlp import FusedMlp
 
         weights = up.layer_norm_weight, _arrived(up), _arrived(down)

@@ -34,6 +34,6 @@ def _frequencies(model: Architecture) -> tuple[torch.Tensor, float]:
 
     config = PreTrainedConfig()
     config.hidden_size, config.num_attention_heads = model.hidden_size, model.attention.heads
-    config.head_dim, config.max_position_embeddings = model.attention.head_dim, rope.max_positions
-    config.rope_parameters = dict(rope.parameters)
+    config.head_dim, config.max_position_embeddings = rope.dim, rope.max_positions
+    config.rope_parameters = rope.parameters | {"partial_rotary_factor": 1.0}
     return ROPE_INIT_FUNCTIONS[rope.parameters["rope_type"]](config)

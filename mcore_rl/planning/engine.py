@@ -5,13 +5,14 @@ A page holds a layer's keys and values for `block_tokens` tokens, or its recurre
 """
 
 import math
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from mcore_rl.bridges.architecture import Architecture
-from mcore_rl.bridges.mixers import MIXERS
+from mcore_rl.bridges.mixers import MIXERS, mixers_of
 from mcore_rl.inference.engine import EngineSpec
 from mcore_rl.inference.layout import stages
 from mcore_rl.inference.vllm.arguments import engine_arguments
@@ -72,11 +73,10 @@ def estimate_engine(spec: EngineSpec, gpu_bytes: float) -> EngineEstimate:
     arguments, model = engine_arguments(text_only, Path()), spec.source.model
     tp, drafts = spec.config.tp, spec.config.draft_tokens
     kv_heads = max(1, model.attention.kv_heads // tp)  # above their number, ranks hold copies
-    token_bytes = 2 * kv_heads * model.attention.head_dim * (1 if "fp8" in arguments.get("kv_cache_dtype", "") else 2)
-    state_bytes = _state_bytes(model, drafts, arguments.get("mamba_ssm_cache_dtype") == "float32") // tp
+    token_bytes, state_bytes = _cache_bytes(model, tp, drafts, arguments)
     # Pages are all of one size, so a block gets as many tokens as it takes to cover a state, which is then padded.
     block_tokens = BLOCK_STEP * max(1, math.ceil(state_bytes / (BLOCK_STEP * token_bytes)))
-    recurrent = [MIXERS[mixer].RECURRENT for mixer in model.mixers] + [False] * bool(drafts)
+    recurrent = [MIXERS[mixer].RECURRENT if mixer else None for mixer in model.mixers] + [False] * bool(drafts)
     kv_groups, state_groups = _groups(recurrent)
     working = _working_bytes(model, tp, arguments) + OUTSIDE_TORCH
 
@@ -84,7 +84,7 @@ def estimate_engine(spec: EngineSpec, gpu_bytes: float) -> EngineEstimate:
         last = layers.stop == len(model.mixers)
         own = range(layers.start, len(recurrent) if last else layers.stop)
         copies = 2 * (kv_heads - model.attention.kv_heads / tp) * model.attention.head_dim * model.hidden_size
-        weights = copies * sum(not recurrent[layer] for layer in own)
+        weights = copies * sum(recurrent[layer] is False for layer in own)
         for kind, size in served_parameters(model, bool(drafts)).items():
             if kind.place in own or kind.place == "embedding" or (last and kind.place == "end"):
                 weights += size / (tp if kind.split else 1)
@@ -108,15 +108,15 @@ def estimate_engine(spec: EngineSpec, gpu_bytes: float) -> EngineEstimate:
     return min(map(stage, stages(model, spec.config.pp)), key=lambda one: (one.blocks, -one.gpu["weights"]))
 
 
-def _state_bytes(model: Architecture, drafts: int, precise: bool) -> int:
-    """Of one layer and one sequence, over all TP ranks."""
-    if not (gdn := model.gdn):
-        return 0
-    convolution = (2 * gdn.key_channels + gdn.value_channels) * (gdn.conv_width - 1 + drafts)
-    return 2 * convolution + (4 if precise else 2) * gdn.value_channels * gdn.key_dim
+def _cache_bytes(model: Architecture, tp: int, drafts: int, arguments: dict[str, Any]) -> tuple[int, int]:
+    """Returns what a rank keeps of a token in an attention layer, and of a sequence in a recurrent one."""
+    values = {mixer.RECURRENT: mixer.cache_values(model, tp, drafts) for mixer in mixers_of(model)}
+    keys, (convolved, state) = values.get(False, (1, 0))[0], values.get(True, (0, 0))
+    state_width = 4 if arguments.get("mamba_ssm_cache_dtype") == "float32" else 2
+    return keys * (1 if "fp8" in arguments.get("kv_cache_dtype", "") else 2), 2 * convolved + state_width * state
 
 
-def _groups(recurrent: list[bool]) -> list[list[list[int]]]:
+def _groups(recurrent: Sequence[bool | None]) -> list[list[list[int]]]:
     """Returns the groups of attention layers, and those of recurrent layers."""
     kinds = [[layer for layer, own in enumerate(recurrent) if own == kind] for kind in (False, True)]
     counts = [len(layers) for layers in kinds if layers]
@@ -127,8 +127,8 @@ def _groups(recurrent: list[bool]) -> list[list[list[int]]]:
 
 def _working_bytes(model: Architecture, tp: int, arguments: dict[str, Any]) -> float:
     """A layer's activations in the largest prefill, and the logits of the largest batch, which every rank samples."""
-    widest = 3 * model.mlp_width / tp
+    widest = 3 * model.dense_channels / tp
     if model.moe:
-        widest = model.moe.top_k * 2 * max(model.hidden_size, 2 * model.mlp_width / tp)
+        widest = max(widest, model.moe.top_k * 2 * max(model.hidden_size, 2 * model.mlp_width / tp))
     logits = arguments["max_num_seqs"] * model.vocab_size
     return 2 * arguments["max_num_batched_tokens"] * (4 * model.hidden_size + widest) + LOGIT_BYTES * logits

@@ -55,8 +55,9 @@ def _stage(recipe: Recipe, model: Architecture, stage: int, tokens: int) -> Esti
     state = updated * (12 if width == 2 else 8)
 
     on_host, recompute = recipe.train.optimizer_on_host, recipe.train.recompute
-    mixers = [model.mixers[layer] for layer in layers] + ["attention"] * (last and recipe.train.mtp_loss > 0)
-    kept, working, inputs = _activations(recipe, model, mixers, tokens / parallel.cp, last)
+    blocks = [kind for layer, kind in model.blocks if layer in places]
+    blocks += ["attention", model.layers[-1].feed_forward] * (last and recipe.train.mtp_loss > 0)
+    kept, working, inputs = _activations(recipe, model, blocks, tokens / parallel.cp, last)
     # A pipeline's early stages hold the activations of several micro-batches.
     in_flight = parallel.pp - stage if parallel.vpp == 1 else parallel.pp + (parallel.pp - 1 - 2 * stage) / parallel.vpp
     logits = min(HEAD_LOGITS / parallel.tp, tokens / parallel.cp * model.vocab_size / parallel.tp) if last else 0
@@ -64,7 +65,7 @@ def _stage(recipe: Recipe, model: Architecture, stage: int, tokens: int) -> Esti
     gpu = {"weights": held * width, "gradients": learning * 4, "optimizer": 0 if on_host else state}
     host = {"optimizer": state * on_host}
     if recompute == "offload":  # torch rounds each pinned tensor up to a power of two
-        tensors = 2 * len(mixers)
+        tensors = len(blocks)
         host["activations"] = tensors * in_flight * 2 ** math.ceil(math.log2(inputs * width / tensors))
 
     # These do not coincide with the activations' peak, so only their excess over it counts.
@@ -82,22 +83,21 @@ def _stage(recipe: Recipe, model: Architecture, stage: int, tokens: int) -> Esti
 
 
 def _activations(
-    recipe: Recipe, model: Architecture, layers: Sequence[str], tokens: float, last: bool
+    recipe: Recipe, model: Architecture, blocks: Sequence[str], tokens: float, last: bool
 ) -> tuple[float, float, float]:
     """Values kept for the backward pass, values that it adds at its peak, and the layers' inputs alone."""
     parallel, recompute = recipe.parallel, recipe.train.recompute
     stream = model.hidden_size / (parallel.tp if parallel.sp else 1)
-    mlp = 3 * model.mlp_width / parallel.tp
-    if moe := model.moe:
-        routed = moe.top_k * (model.hidden_size * parallel.etp + 3 * model.mlp_width) + 2 * moe.experts
-        mlp = (routed + 3 * moe.shared_width + model.hidden_size) / parallel.tp
-
     adapted = bool(recipe.lora.rank or recipe.lora.path)  # an adapter keeps its normalised input
-    mlp += stream * (adapted and not moe)
-    mixing = [MIXERS[layer].activations(model) / parallel.tp + stream * adapted for layer in layers]
-    inputs, largest = 2 * len(layers) * stream, stream + max(*mixing, mlp)
+    sizes = {"dense": 3 * model.dense_channels / parallel.tp + stream * adapted}
+    if moe := model.moe:
+        routed = moe.top_k * ((moe.latent or model.hidden_size) * parallel.etp + 3 * model.mlp_width) + 2 * moe.experts
+        sizes["moe"] = (routed + 3 * moe.shared_width + model.hidden_size) / parallel.tp
+    mlps = [sizes[kind] for kind in blocks if kind in sizes]
+    mixing = [MIXERS[kind].activations(model) / parallel.tp + stream * adapted for kind in blocks if kind in MIXERS]
+    inputs, largest = len(blocks) * stream, stream + max(mixing + mlps)
     if recompute == "none":
-        kept, working = inputs + sum(mixing) + len(layers) * (mlp + stream * bool(moe)), largest
+        kept, working = inputs + sum(mixing) + sum(mlps) + blocks.count("moe") * stream, largest
     elif recompute == "selective":
         kept, working = inputs + sum(mixing), 2 * largest
     else:

@@ -6,7 +6,7 @@ from collections import Counter
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
-from mcore_rl.bridges.architecture import Architecture
+from mcore_rl.bridges.architecture import Architecture, Block
 from mcore_rl.bridges.families import family_of
 from mcore_rl.bridges.families.blocks import mtp, value_head
 from mcore_rl.model.additions import choose_lora
@@ -40,15 +40,15 @@ def _count(model: Architecture, settings: tuple[Any, ...], drafts: bool, critic:
     base, (rank, targets, path) = family_of(model.model_type).rules(model), settings
     lora = choose_lora(LoraConfig(rank, None, targets, path), base)
     added = (lora.rules if lora else []) + mtp(model) * drafts + value_head(model) * critic
-    counts: Counter[Kind] = Counter()
+    counts, blocks = Counter[Kind](), model.blocks
     for rules, trained in ((base, not lora), (added, True)):
         for rule in rules:
-            kind = Kind(_place(rule.parameter), bool(rule.split), bool(rule.experts), trained)
+            kind = Kind(_place(rule.parameter, blocks), bool(rule.split), bool(rule.experts), trained)
             counts[kind] += math.prod(rule.shard_shape(1)) * (rule.experts or 1)
     return counts
 
 
-def _place(name: str) -> int | Literal["embedding", "end"]:
+def _place(name: str, blocks: list[Block]) -> int | Literal["embedding", "end"]:
     if number := re.match(r"decoder\.layers\.(\d+)", name):
-        return int(number[1]) // 2
+        return blocks[int(number[1])].layer
     return "embedding" if name.startswith("embedding") else "end"

@@ -64,8 +64,7 @@ def _check_divisibility(parallel: ParallelConfig, model: Architecture) -> None:
         rules.append(("parallel.ep", parallel.ep, moe.experts, "experts"))
         rules.append(("parallel.etp", parallel.etp, model.mlp_width, "channels of an expert"))
         rules.append(("parallel.tp", tp, moe.shared_width, "channels of the shared expert"))
-    else:
-        rules.append(("parallel.tp", tp, model.mlp_width, "MLP channels"))
+    rules.append(("parallel.tp", tp, model.dense_channels, "MLP channels"))
     for name, ranks, count, what in rules:
         if count % ranks:
             divisors = ", ".join(str(n) for n in range(1, 65) if count % n == 0)

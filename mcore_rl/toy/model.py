@@ -1,19 +1,25 @@
 """Models with random weights, built by transformers and stored as published checkpoints are."""
 
 import copy
-from collections.abc import Iterator
+import math
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
 
+from mcore_rl.bridges.architecture import Architecture
+from mcore_rl.bridges.block_fp8 import unquantised
+from mcore_rl.bridges.families import read_architecture
 from mcore_rl.bridges.locate import write_json
 from mcore_rl.toy.tokenizer import TOKEN_IDS, VOCAB_SIZE, write_tokenizer
-from mcore_rl.utils.hugging_face import model_class, quiet_transformers
+from mcore_rl.utils.hugging_face import config_of, model_class
 
 VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "num_position_embeddings": 16}
 MARKERS = ("image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id")
+ROUTER_BIASES = ("e_score_correction_bias", "expert_bias")
 PROCESSOR = {
     "image_processor_type": "Qwen2VLImageProcessor",
     "processor_class": "Qwen3VLProcessor",
@@ -71,28 +77,53 @@ def toy_config(moe: bool = False, tied: bool = True, **text: Any) -> dict[str, A
 
 def shrink(config: dict[str, Any], layers: int = 8, experts: int = 16, vocab_size: int = 512) -> dict[str, Any]:
     """A narrow, shallow copy of a config. It keeps the heads, which decide the layouts and the kernels."""
-    config = copy.deepcopy(config)
-    text = config.get("text_config", config)
-    text.setdefault("head_dim", text["hidden_size"] // text["num_attention_heads"])
+    config = unquantised(copy.deepcopy(config))
+    config.pop("auto_map", None)
+    text, model = config.get("text_config", config), read_architecture(config)
+    text.setdefault("head_dim", model.mla.shared_dim if model.mla else model.attention.head_dim)
+    keep_layers(text, _sample_of_layers(model, layers))
+    heads = math.lcm(model.attention.heads, text.get("mamba_n_heads", 1))
     limits = {
-        "hidden_size": -(-128 // text["num_attention_heads"]) * text["num_attention_heads"],
-        "intermediate_size": 256,
-        "moe_intermediate_size": 64,
-        "shared_expert_intermediate_size": 64,
-        "num_hidden_layers": layers,
-        "num_experts": experts,
-        "num_local_experts": experts,
-        "num_experts_per_tok": 4,
+        "hidden_size": -(-128 // heads) * heads,
         "vocab_size": vocab_size,
+        **dict.fromkeys(("intermediate_size", "block_ff_dim"), 256),
+        **dict.fromkeys(("moe_intermediate_size", "moe_latent_size", "q_lora_rank", "kv_lora_rank"), 64),
+        **{f"{shared}_intermediate_size": 64 for shared in ("shared", "shared_expert", "moe_shared_expert")},
+        **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), experts),
+        **dict.fromkeys(("num_experts_per_tok", "num_experts_per_token"), 4),
     }
     text |= {name: min(text[name], limit) for name, limit in limits.items() if text.get(name)}
     text["pad_token_id"] = None
-    if text.get("layer_types"):
-        text["layer_types"] = text["layer_types"][:layers]
+    text |= {name: min(text[name], 1) for name in ("first_k_dense_replace", "num_dense_layers") if name in text}
+    if "mamba_d_head" in text:  # Granite derives its heads' size from the hidden size
+        text["mamba_d_head"] = text["mamba_expand"] * text["hidden_size"] // text["mamba_n_heads"]
+    text |= {name: text["hidden_size"] for name in ("block_dim", "conv_dim") if name in text}  # vLLM reads LFM2's
     if "vision_config" in config:
         config["vision_config"] |= VISION | {"out_hidden_size": text["hidden_size"]}
         config |= {name: min(config[name], vocab_size - 1 - at) for at, name in enumerate(MARKERS) if name in config}
     return config
+
+
+def keep_layers(text: dict[str, Any], numbers: Sequence[int]) -> None:
+    """Changes a text model's config to one of these layers, whichever keys its family lists their kinds under."""
+    text["num_hidden_layers"] = len(numbers)
+    for key in ("layer_types", "layers_block_type", "mlp_layer_types", "hybrid_override_pattern"):
+        if kinds := text.get(key):
+            kept = [kinds[number] for number in numbers]
+            text[key] = "".join(kept) if isinstance(kinds, str) else kept
+    linear = text.get("linear_attn_config", {})
+    for owner, key, first in ((text, "full_attn_idxs", 0), (linear, "full_attn_layers", 1), (linear, "kda_layers", 1)):
+        if owner.get(key):
+            owner[key] = [new for new, old in enumerate(numbers, first) if old + first in owner[key]]
+
+
+def _sample_of_layers(model: Architecture, count: int) -> list[int]:
+    """Returns the first layers if four of them have every kind, and otherwise a repeating choice that does."""
+    kinds = [layer.mixer or layer.feed_forward for layer in model.layers]
+    if set(kinds[:4]) == set(kinds):
+        return list(range(min(count, len(kinds))))
+    period = list(dict.fromkeys([*map(kinds.index, kinds), *range(len(kinds))]))[:4]
+    return (sorted(period) * count)[:count]
 
 
 def write_random_model(
@@ -103,16 +134,22 @@ def write_random_model(
     write_json(folder / "config.json", config | {"dtype": str(dtype).removeprefix("torch.")})
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
-        loaded = quiet_transformers().AutoConfig.from_pretrained(folder)
-        tensors = dict(model_class(config).from_config(loaded, dtype=torch.float32).named_parameters())
+        loaded = config_of(config)
+        model = model_class(config).from_config(loaded, dtype=torch.float32)
+        tensors = dict(model.named_parameters()) | router_biases(model)
         if config["model_type"].startswith("qwen3_5") and config.get("text_config", {}).get("mtp_num_hidden_layers"):
             tensors |= _mtp_head(tensors)
         elif config["model_type"] in ("qwen3_moe", "qwen3_next"):
             tensors = _experts_one_by_one(tensors)
         for name, tensor in tensors.items() if noisy else ():
             _add_noise(name, tensor)
-    precise = ("A_log", "linear_attn.norm.weight")
-    stored = {name: t.detach().to(torch.float32 if name.endswith(precise) else dtype) for name, t in tensors.items()}
+    if not config["model_type"].startswith("qwen3"):
+        tensors = _as_published(model, tensors)
+    precise = ("A_log", "linear_attn.norm.weight", *ROUTER_BIASES)
+    stored = {
+        name: t.detach().to(torch.float32 if name.endswith(precise) else dtype).contiguous()
+        for name, t in tensors.items()
+    }
     save_file(stored, folder / "model.safetensors", metadata={"format": "pt"})
     return folder
 
@@ -122,6 +159,18 @@ def write_toy(folder: Path, config: dict[str, Any] | None = None, **options: Any
     write_tokenizer(folder)
     write_json(folder / "preprocessor_config.json", PROCESSOR)
     return write_random_model(folder, config or toy_config(), **options)
+
+
+def router_biases(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return {name: buffer for name, buffer in model.named_buffers() if name.endswith(ROUTER_BIASES)}
+
+
+def _as_published(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Returns them as transformers saves them, but that Kimi's dense MLP keeps its published name."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    saved = revert_weight_conversion(model, tensors)
+    return {re.sub(r"block_sparse_moe(?=\.\w+_proj\.)", "mlp", name): one.clone() for name, one in saved.items()}
 
 
 def split_experts(name: str, tensor: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
@@ -139,13 +188,19 @@ def split_experts(name: str, tensor: torch.Tensor) -> Iterator[tuple[str, torch.
 def _add_noise(name: str, tensor: torch.Tensor) -> None:
     if name.endswith("A_log"):
         tensor.normal_(-2, 0.5)  # a slow decay, so that the state reaches across chunks
+    elif name.endswith(ROUTER_BIASES):
+        tensor.normal_(0, 0.1)
     elif tensor.ndim == 1:
         tensor.add_(torch.randn_like(tensor), alpha=0.3)
     elif "conv1d" in name:
         tensor.normal_(0, 0.05)
     else:  # small writes to the residual keep the model well conditioned, so that rounding does not hide a fault
-        gain = 2.0 if "embed_tokens" in name or "lm_head" in name else 1.0
-        gain = 0.1 if any(output in name for output in ("o_proj", "out_proj", "down_proj")) else gain
+        gain = 2.0 if "embed" in name or "lm_head" in name else 1.0
+        gain = (
+            0.1
+            if any(output in name for output in ("o_proj", "out_proj", "down_proj", "output_linear", ".w2."))
+            else gain
+        )
         tensor.normal_(0, gain * tensor.shape[-1] ** -0.5)
 
 

@@ -70,7 +70,8 @@ class Passes:
                 raise ValueError(f"A sample has token ids outside the model's 0 to {model.vocab_size - 1}.")
         whole_episodes = objective.loss is not None and not objective.loss.token_wise
         balance = train.router_aux_loss if objective.loss and model.moe else 0.0
-        batches = self.batcher(samples, balance / (len(model.mixers) * max(1, totals.tokens)), whole_episodes, share)
+        routers = sum(layer.feed_forward == "moe" for layer in model.layers)
+        batches = self.batcher(samples, balance / max(1, routers * totals.tokens), whole_episodes, share)
         drafts = Objective.of_mtp(samples, totals, train.mtp_loss) if objective.loss and train.mtp_loss else None
         get_forward_backward_func()(
             forward_step_func=partial(self._forward, Heads(self._recipe, objective, drafts)),

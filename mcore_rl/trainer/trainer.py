@@ -14,7 +14,7 @@ import torch.distributed as dist
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 
 from mcore_rl.algorithms.loss import Loss
-from mcore_rl.bridges.families.blocks import DRAFTER, value_head
+from mcore_rl.bridges.families.blocks import DRAFTER, ROUTER_BIAS, value_head
 from mcore_rl.bridges.formats import open_model
 from mcore_rl.bridges.rules import plain_shapes
 from mcore_rl.bridges.source import Source
@@ -93,7 +93,9 @@ class Trainer:
         self.weights = Weights(chunks, self.source, added)
         self._reference: Reference | None = None
         for shard in self.weights.shards:
-            shard.weight.frozen = recipe.train.freeze_router and ".router." in shard.rule.parameter  # type: ignore
+            name = shard.rule.parameter
+            frozen = name.endswith(ROUTER_BIAS) or (recipe.train.freeze_router and ".router." in name)
+            shard.weight.frozen = frozen  # type: ignore[attr-defined]
         self._overlap = trainable and self.parallel.overlap and (self.parallel.dp or 1) * self.parallel.cp > 1
         self._chunks = self._distribute(chunks, config) if trainable else chunks
         self._optimizer = Optimizer(self._chunks, recipe.train, self.dtype, self._overlap) if trainable else None

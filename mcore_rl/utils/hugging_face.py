@@ -1,5 +1,6 @@
 """transformers, imported when it is needed and without its progress bars."""
 
+from copy import deepcopy
 from typing import Any
 
 
@@ -14,3 +15,10 @@ def quiet_transformers() -> Any:
 def model_class(config: dict[str, Any]) -> Any:
     transformers = quiet_transformers()
     return transformers.AutoModelForImageTextToText if "text_config" in config else transformers.AutoModelForCausalLM
+
+
+def config_of(config: dict[str, Any]) -> Any:
+    """Returns transformers' own class for a config.json, whatever code the model ships. Kimi K2's is DeepSeek-V3's."""
+    kind = config["model_type"].replace("kimi_k2", "deepseek_v3")
+    settings = {name: value for name, value in deepcopy(config).items() if name not in ("auto_map", "model_type")}
+    return quiet_transformers().CONFIG_MAPPING[kind].from_dict(settings)

@@ -1,5 +1,6 @@
 """transformers as the independent reference: plain torch, one sample at a time, and none of our weight rules."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,21 +11,22 @@ from mcore_rl.bridges.locate import read_json
 from mcore_rl.data.images import open_image
 from mcore_rl.data.sample import Sample
 from mcore_rl.patches import transformers_kernels
-from mcore_rl.toy.model import split_experts
-from mcore_rl.utils.hugging_face import model_class, quiet_transformers
+from mcore_rl.toy.model import keep_layers, router_biases, split_experts
+from mcore_rl.utils.hugging_face import config_of, model_class, quiet_transformers
 
 
 def load_reference(folder: Path, dtype: torch.dtype = torch.float32, layers: int | None = None) -> Any:
     """The model in a Hugging Face folder, or its first `layers`."""
-    config = quiet_transformers().AutoConfig.from_pretrained(folder)
-    transformers_kernels.apply()
+    stored = read_json(folder / "config.json")
     if layers:
-        text = config.get_text_config()
-        text.num_hidden_layers = layers
-        if getattr(text, "layer_types", None):
-            text.layer_types = text.layer_types[:layers]
-    loader = model_class(read_json(folder / "config.json"))
-    return loader.from_pretrained(folder, config=config, dtype=dtype, experts_implementation="eager")
+        keep_layers(stored.get("text_config", stored), range(layers))
+    config = config_of(stored)
+    transformers_kernels.apply()
+    model = model_class(stored).from_pretrained(folder, config=config, dtype=dtype, experts_implementation="eager")
+    for module in model.modules():
+        if hasattr(module, "time_step_limit"):  # transformers clamps Nemotron's dt, and vLLM does not
+            module.time_step_limit = (0.0, math.inf)
+    return model
 
 
 def reference_logits(model: Any, sample: Sample) -> torch.Tensor:
@@ -58,10 +60,16 @@ def reference_backward(model: Any, samples: Sequence[Sample]) -> torch.Tensor:
 def plain_tensors(model: Any, gradients: bool = False, vision: bool = False) -> dict[str, torch.Tensor]:
     """The text model's weights, or their gradients, under the names that `Trainer.export_weights` uses."""
     tensors: dict[str, torch.Tensor] = {}
-    for name, weight in model.named_parameters():
+    for name, weight in (dict(model.named_parameters()) | router_biases(model)).items():
         if vision or ".visual." not in name:
             values = (
                 weight.detach() if not gradients else torch.zeros_like(weight) if weight.grad is None else weight.grad
             )
-            tensors.update(split_experts(name.replace(".language_model.", "."), values))
+            name = name.replace(".language_model.", ".").replace("model.embeddings.", "model.embed_tokens.")
+            if ".self_attn.conv1d." in name:  # Kimi's three convolutions
+                tensors |= {
+                    name.replace("conv1d", f"{x}_conv1d"): one for x, one in zip("qkv", values.chunk(3), strict=True)
+                }
+            else:
+                tensors.update(split_experts(name, values))
     return tensors

@@ -4,14 +4,14 @@ from typing import Any, Protocol
 
 from mcore_rl.bridges.architecture import Architecture
 from mcore_rl.model.backends import Linears
-from mcore_rl.model.mixers import attention, gdn
+from mcore_rl.model.mixers import attention, gdn, kda, mamba, mla, short_conv
 
 
 class Mixer(Protocol):
     SYMBOL: str
     """Its letter in Megatron's pattern of hybrid layers."""
     SLOT: str
-    """Its field in Megatron's `HybridStackSubmodules`."""
+    """Its field in Megatron's `HybridStackSubmodules`. Mixers that never meet in one model may share a slot."""
 
     def spec(self, model: Architecture, linear: Linears) -> Any:
         """Returns the `ModuleSpec` from which Megatron builds it."""
@@ -26,4 +26,11 @@ class Mixer(Protocol):
         """Estimates the values that one layer keeps of each token for the backward pass, over all TP ranks."""
 
 
-MIXERS: dict[str, Mixer] = {"attention": attention, "gdn": gdn}
+MIXERS: dict[str, Mixer] = {
+    "attention": attention,
+    "mla": mla,
+    "gdn": gdn,
+    "kda": kda,
+    "mamba": mamba,
+    "short_conv": short_conv,
+}

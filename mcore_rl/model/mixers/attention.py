@@ -30,12 +30,12 @@ def spec(model: Architecture, linear: Linears) -> ModuleSpec:
     head_norm = Norm if model.attention.qk_norm else None
     parts = SelfAttentionSubmodules(
         linear_qkv=linear.after_norm,
-        core_attention=CoreAttention,
+        core_attention=partial(CoreAttention, scale=model.attention.scale),
         linear_proj=linear.row,
         q_layernorm=head_norm,
         k_layernorm=head_norm,
     )
-    return ModuleSpec(Attention, {"attn_mask_type": AttnMaskType.causal}, parts)
+    return ModuleSpec(Attention, {"attn_mask_type": AttnMaskType.causal, "scale": model.multipliers.residual}, parts)
 
 
 def megatron_options(model: Architecture) -> dict[str, Any]:
@@ -61,26 +61,32 @@ def activations(model: Architecture) -> float:
 
 
 class CoreAttention(torch.nn.Module):
-    def __init__(self, pg_collection: Any, **_: Any) -> None:
+    def __init__(self, pg_collection: Any, scale: float | None, **_: Any) -> None:
         super().__init__()
-        self.cp = pg_collection.cp
+        self.cp, self.scale = pg_collection.cp, scale
 
     def forward(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, pack: Pack) -> torch.Tensor:
         query, key = (rotate(x, share(pack.cos, self.cp), share(pack.sin, self.cp)) for x in (query, key))
         if (copies := self.cp.size() // math.gcd(self.cp.size(), key.shape[1])) > 1:  # ranks that share a KV head
             key, value = key.repeat_interleave(copies, dim=1), value.repeat_interleave(copies, dim=1)
         query, key, value = (to_heads(x, self.cp) for x in (query, key, value))
-        return to_tokens(attention(query, key, value, pack.segments), self.cp)
+        return to_tokens(attention(query, key, value, pack.segments, self.scale), self.cp)
 
 
 class Attention(SelfAttention):
+    def __init__(self, scale: float, **options: Any) -> None:
+        """`scale` is that of the block's output."""
+        super().__init__(**options)
+        self.scale = scale
+
     def forward(self, hidden_states: torch.Tensor, packed_seq_params: Pack, **_: Any) -> tuple[torch.Tensor, None]:
         if self.config.num_query_groups >= self.world_size:
-            return around(self.linear_qkv, partial(self._mix, packed_seq_params), self.linear_proj, hidden_states), None
+            mix = partial(self._mix, packed_seq_params)
+            return around(self.linear_qkv, mix, self.linear_proj, hidden_states, self.scale), None
         # Ranks that share a KV head gather its projection.
         tensors = self.get_query_key_value_tensors(hidden_states, output_gate=self.config.attention_output_gate)
         mixed = self._attend(packed_seq_params, *(x.squeeze(1) for x in tensors))
-        return hidden_states + self.linear_proj(mixed.unsqueeze(1))[0], None
+        return hidden_states.add(self.linear_proj(mixed.unsqueeze(1))[0], alpha=self.scale), None
 
     def _mix(self, pack: Pack, projected: torch.Tensor) -> torch.Tensor:
         """A token's row has, for each KV head in turn: its queries, their gates, the key and the value."""

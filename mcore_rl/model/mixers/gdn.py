@@ -19,7 +19,7 @@ from mcore_rl.kernels.sections import sections
 from mcore_rl.kernels.segments import Segments
 from mcore_rl.model.backends import Linears
 from mcore_rl.model.context import to_heads, to_tokens
-from mcore_rl.model.layers import parameter
+from mcore_rl.model.layers import Weight, parameter
 from mcore_rl.model.pack import Pack
 from mcore_rl.model.residual import around
 
@@ -66,17 +66,13 @@ class GatedDeltaNet(MegatronModule):
         keys, values = config.linear_num_key_heads // tp.size() * self.key_dim, heads * self.value_dim
         self.sections = [keys, keys, values, values, heads, heads]
 
-        options = {"config": config, "init_method": config.init_method, "bias": False, "tp_group": tp}
-        options |= {"is_expert": False, "skip_bias_add": True}
-        self.in_proj = submodules.after_norm(
-            config.hidden_size, sum(self.sections) * tp.size(), gather_output=False, **options
-        )
-        self.conv1d = _Weight(parameter(config, 2 * keys + values, 1, config.linear_conv_kernel_dim, split_axis=0))
+        self.in_proj = submodules.into_heads(config, config.hidden_size, sum(self.sections) * tp.size(), with_norm=True)
+        self.conv1d = Weight(parameter(config, 2 * keys + values, 1, config.linear_conv_kernel_dim, split_axis=0))
         self.A_log = parameter(config, heads, split_axis=0)
         self.dt_bias = parameter(config, heads, split_axis=0)
         # One weight for all heads, so each TP rank sees only a part of its gradient, with or without SP.
-        self.out_norm = _Weight(parameter(config, self.value_dim, sum_gradients_across_tp_domain=True))
-        self.out_proj = submodules.row(values * tp.size(), config.hidden_size, input_is_parallel=True, **options)
+        self.out_norm = Weight(parameter(config, self.value_dim, sum_gradients_across_tp_domain=True))
+        self.out_proj = submodules.out_of_heads(config, values * tp.size())
 
     def forward(self, hidden_states: torch.Tensor, packed_seq_params: Pack, **_: Any) -> tuple[torch.Tensor, None]:
         mix = partial(self._mix, packed_seq_params.segments)
@@ -102,14 +98,3 @@ class GatedDeltaNet(MegatronModule):
         )
         mixed = to_tokens(mixed, self.cp)
         return rms_norm(mixed, self.out_norm(), self.config.layernorm_epsilon, gate=z).flatten(1)
-
-
-class _Weight(torch.nn.Module):
-    """Returns its weight. The call is what makes Megatron's DDP wait until the updated weight has arrived."""
-
-    def __init__(self, weight: torch.nn.Parameter) -> None:
-        super().__init__()
-        self.weight = weight
-
-    def forward(self) -> torch.Tensor:
-        return self.weight

@@ -1,0 +1,107 @@
+"""Mamba-2.
+
+Shapes: T tokens of the pack, H heads, D channels of a head, G groups, N channels of a state. One projection gives the
+gate z and the input x, each [T, H, D], B and C, each [T, G, N], and the time steps, [T, H].
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import tensor_parallel
+from megatron.core.transformer import MegatronModule, ModuleSpec, TransformerConfig
+
+from mcore_rl.bridges.architecture import Architecture
+from mcore_rl.kernels.convolution import convolve
+from mcore_rl.kernels.segments import Segments
+from mcore_rl.kernels.state_space import state_space
+from mcore_rl.model.backends import Linears
+from mcore_rl.model.context import all_channels, share, to_heads, to_tokens
+from mcore_rl.model.layers import Weight, parameter
+from mcore_rl.model.pack import Pack
+from mcore_rl.model.residual import around
+
+SYMBOL, SLOT = "G", "gdn_layer"
+
+
+def spec(model: Architecture, linear: Linears) -> ModuleSpec:
+    return ModuleSpec(Mamba, {"model": model}, linear)
+
+
+def megatron_options(model: Architecture) -> dict[str, Any]:
+    return {}
+
+
+def multiply_adds(model: Architecture, length: int) -> int:
+    sizes = model.mamba
+    assert sizes is not None
+    projected = 3 * sizes.channels + 2 * sizes.state_channels + sizes.heads
+    return length * (model.hidden_size * projected + 2 * sizes.channels * sizes.state_dim)
+
+
+def activations(model: Architecture) -> float:
+    sizes = model.mamba
+    assert sizes is not None
+    return (30 + sizes.state_dim / 32) * sizes.channels + 8 * sizes.heads * sizes.state_dim
+
+
+class Mamba(MegatronModule):
+    def __init__(
+        self, config: TransformerConfig, submodules: Linears, model: Architecture, pg_collection: Any, **_: Any
+    ) -> None:
+        super().__init__(config)
+        assert model.mamba is not None
+        self.sizes, self.tp, self.cp = sizes, tp, _ = model.mamba, pg_collection.tp, pg_collection.cp
+        self.scale, heads = model.multipliers.residual, sizes.heads // tp.size()
+        channels, state_channels = heads * sizes.head_dim, sizes.state_channels // tp.size()
+        self.convolved = [channels, state_channels, state_channels]
+        self.sections = [channels, *self.convolved, heads]
+        self.in_proj = submodules.into_heads(config, model.hidden_size, sum(self.sections) * tp.size(), with_norm=True)
+        self.conv1d = Weight(parameter(config, sum(self.convolved), 1, sizes.conv_width, split_axis=0))
+        self.conv_bias = Weight(parameter(config, sum(self.convolved), split_axis=0))
+        self.A_log, self.dt_bias, self.D = (parameter(config, heads, split_axis=0) for _ in range(3))
+        self.out_norm = Weight(parameter(config, channels, split_axis=0))
+        self.out_proj = submodules.out_of_heads(config, sizes.channels)
+        groups = torch.arange(sizes.heads, device=torch.cuda.current_device()) * sizes.groups // sizes.heads
+        self.groups = share(groups, tp)
+        """[H]: the group of each head of this TP rank."""
+
+    def forward(self, hidden_states: torch.Tensor, packed_seq_params: Pack, **_: Any) -> tuple[torch.Tensor, None]:
+        mix = partial(self._mix, packed_seq_params.segments)
+        return around(self.in_proj, mix, self.out_proj, hidden_states, self.scale), None
+
+    def _mix(self, segments: Segments, projected: torch.Tensor) -> torch.Tensor:
+        def convolved(part: torch.Tensor, filters: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+            summed = convolve(to_heads(part, self.cp), share(filters, self.cp), segments) + share(bias, self.cp)
+            return F.silu(summed).to(part.dtype)
+
+        z, *parts, steps = projected.split(self.sections, dim=1)
+        filters, biases = (weight.split(self.convolved) for weight in (self.conv1d().flatten(1), self.conv_bias()))
+        x, b, c = map(convolved, parts, filters, biases)
+        x, steps = (
+            x.unflatten(1, (-1, self.sizes.head_dim)),
+            to_heads(F.softplus(steps.float() + self.dt_bias), self.cp),
+        )
+        log_decay = -share(self.A_log, self.cp).float().exp() * steps
+        y = state_space(self._by_group(c), self._by_group(b), x * steps[..., None], log_decay, segments)
+        y = (y + x * share(self.D, self.cp)[:, None]).to(z.dtype)
+        return self._gated_norm(to_tokens(y, self.cp), z)
+
+    def _by_group(self, channels: torch.Tensor) -> torch.Tensor:
+        """Returns B or C for this rank's heads. Where a group lies on several ranks, they exchange its channels."""
+        if self.sizes.groups % (self.tp.size() * self.cp.size()) == 0:
+            return channels.unflatten(1, (-1, self.sizes.state_dim))
+        whole = all_channels(all_channels(channels, self.cp), self.tp)
+        return whole.unflatten(1, (-1, self.sizes.state_dim)).index_select(1, share(self.groups, self.cp))
+
+    def _gated_norm(self, y: torch.Tensor, z: torch.Tensor) -> torch.Tensor:
+        """The gate comes first, and the norm is over all heads of a group."""
+        gated = y.float() * F.silu(z.float()).view(y.shape)
+        squares = gated.new_zeros(len(y), self.sizes.groups).index_add(1, self.groups, gated.square().sum(-1))
+        if self.sizes.groups % self.tp.size():
+            summed = tensor_parallel.reduce_from_tensor_model_parallel_region(squares, group=self.tp)
+            squares = tensor_parallel.copy_to_tensor_model_parallel_region(summed, group=self.tp)
+        means = squares.index_select(1, self.groups) * (self.sizes.groups / self.sizes.channels)
+        normed = gated * torch.rsqrt(means + self.config.layernorm_epsilon)[..., None]
+        return (normed.flatten(1) * self.out_norm()).to(z.dtype)

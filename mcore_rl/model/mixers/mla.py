@@ -1,0 +1,96 @@
+"""Multi-head latent attention, computed as ordinary attention on the expanded keys and values.
+
+Shapes: T tokens of the pack, H heads. Queries and keys are [T, H, own + shared channels].
+"""
+
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.transformer import MegatronModule, ModuleSpec, TransformerConfig
+
+from mcore_rl.bridges.architecture import Architecture
+from mcore_rl.kernels.attention import attention
+from mcore_rl.kernels.rotary import rotate
+from mcore_rl.model.backends import Linears
+from mcore_rl.model.context import share, to_heads, to_tokens
+from mcore_rl.model.layers import Norm, Replicated
+from mcore_rl.model.pack import Pack
+
+SYMBOL, SLOT = "*", "attention_layer"
+LATENT_EPS = 1e-6
+"""Of the latents' norms, whatever config.json says."""
+
+
+def spec(model: Architecture, linear: Linears) -> ModuleSpec:
+    return ModuleSpec(LatentAttention, {"model": model}, linear)
+
+
+def megatron_options(model: Architecture) -> dict[str, Any]:
+    return {}
+
+
+def multiply_adds(model: Architecture, length: int) -> int:
+    sizes, hidden, heads, dim = model.mla, model.hidden_size, model.attention.heads, model.attention.head_dim
+    assert sizes is not None
+    latents = hidden * (sizes.query_rank + sizes.kv_rank + sizes.shared_dim)
+    expanded = (sizes.query_rank or hidden) * dim + sizes.kv_rank * (dim - sizes.shared_dim + sizes.value_dim)
+    pairs = length * (dim + sizes.value_dim) // 2
+    return length * (latents + heads * (expanded + sizes.value_dim * hidden + pairs))
+
+
+def activations(model: Architecture) -> float:
+    sizes = model.mla
+    assert sizes is not None
+    latents = model.hidden_size + 2 * (sizes.query_rank + sizes.kv_rank)
+    return latents + model.attention.heads * (4 * model.attention.head_dim + sizes.value_dim)
+
+
+class LatentAttention(MegatronModule):
+    def __init__(
+        self, config: TransformerConfig, submodules: Linears, model: Architecture, pg_collection: Any, **_: Any
+    ) -> None:
+        super().__init__(config)
+        assert model.mla is not None
+        self.sizes, self.tp, self.cp = sizes, _, _ = model.mla, pg_collection.tp, pg_collection.cp
+        hidden, heads, dim = model.hidden_size, model.attention.heads, model.attention.head_dim
+        self.scale, self.own_dim, self.heads = model.attention.scale, dim - sizes.shared_dim, heads // self.tp.size()
+        self.norm = Norm(config, hidden, model.norm_eps)
+        if sizes.query_rank:
+            self.linear_q_down_proj = Replicated(config, hidden, sizes.query_rank)
+            self.q_layernorm = Norm(config, sizes.query_rank, LATENT_EPS)
+            self.linear_q_up_proj = submodules.into_heads(config, sizes.query_rank, heads * dim)
+        else:
+            self.linear_q_proj = submodules.into_heads(config, hidden, heads * dim)
+        self.linear_kv_down_proj = Replicated(config, hidden, sizes.kv_rank + sizes.shared_dim)
+        self.kv_layernorm = Norm(config, sizes.kv_rank, LATENT_EPS)
+        self.linear_kv_up_proj = submodules.into_heads(config, sizes.kv_rank, heads * (self.own_dim + sizes.value_dim))
+        self.linear_proj = submodules.out_of_heads(config, heads * sizes.value_dim)
+
+    def forward(self, hidden_states: torch.Tensor, packed_seq_params: Pack, **_: Any) -> tuple[torch.Tensor, None]:
+        normed, sizes, pack = self.norm(hidden_states), self.sizes, packed_seq_params
+        if sizes.query_rank:
+            queries = self.linear_q_up_proj(self.q_layernorm(self.linear_q_down_proj(normed)))[0]
+        else:
+            queries = self.linear_q_proj(normed)[0]
+        latent, shared_key = self.linear_kv_down_proj(normed).split([sizes.kv_rank, sizes.shared_dim], dim=-1)
+        expanded = self.linear_kv_up_proj(self.kv_layernorm(latent.contiguous()))[0]
+        query, shared_query = queries.view(len(queries), self.heads, -1).split([self.own_dim, sizes.shared_dim], dim=-1)
+        key, value = expanded.view(len(queries), self.heads, -1).split([self.own_dim, sizes.value_dim], dim=-1)
+        shared_key = self._rotated(self._for_own_heads(shared_key.contiguous()), pack)
+        query = torch.cat([query, self._rotated(shared_query, pack)], dim=-1)
+        key = torch.cat([key, shared_key.expand(-1, self.heads, -1)], dim=-1)
+        query, key, value = (to_heads(x, self.cp) for x in (query, key, value))
+        mixed = to_tokens(attention(query, key, value, pack.segments, self.scale), self.cp)
+        return hidden_states + self.linear_proj(mixed.flatten(1).unsqueeze(1))[0], None
+
+    def _for_own_heads(self, x: torch.Tensor) -> torch.Tensor:
+        """Does what a column-parallel layer does with its input: the gradient is summed over all ranks' heads."""
+        if self.config.sequence_parallel:
+            return tensor_parallel.gather_from_sequence_parallel_region(x, group=self.tp)
+        return tensor_parallel.copy_to_tensor_model_parallel_region(x, group=self.tp)
+
+    def _rotated(self, x: torch.Tensor, pack: Pack) -> torch.Tensor:
+        if self.sizes.interleaved:  # queries and keys are reordered alike, so their products stay
+            x = torch.cat([x[..., 0::2], x[..., 1::2]], dim=-1)
+        return rotate(x, share(pack.cos, self.cp), share(pack.sin, self.cp))

@@ -1,0 +1,44 @@
+"""Toys of the families beyond Qwen's and Llama, with the keys that their published configs use."""
+
+COMMON = {"vocab_size": 321, "hidden_size": 64, "num_attention_heads": 8, "max_position_embeddings": 512}
+COMMON |= {"intermediate_size": 96, "pad_token_id": None, "bos_token_id": None, "eos_token_id": 256}
+ROUTER = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "routed_scaling_factor": 2.5}
+NEMOTRON = COMMON | {"model_type": "nemotron_h", "architectures": ["NemotronHForCausalLM"], "head_dim": 32}
+NEMOTRON |= {"num_key_value_heads": 2, "mamba_num_heads": 8, "mamba_head_dim": 16, "n_groups": 2, "conv_kernel": 4}
+NEMOTRON |= {"ssm_state_size": 16, "chunk_size": 32, "mlp_hidden_act": "relu2", "layer_norm_epsilon": 1e-5}
+NEMOTRON_MOE = NEMOTRON | ROUTER | {"moe_shared_expert_intermediate_size": 32, "n_group": 1, "topk_group": 1}
+NEMOTRON_MOE |= {"n_shared_experts": 1, "norm_topk_prob": True}
+MLA = {"num_key_value_heads": 8, "kv_lora_rank": 24, "qk_nope_head_dim": 24, "qk_rope_head_dim": 8, "v_head_dim": 16}
+YARN = {"type": "yarn", "factor": 8, "mscale": 1.0, "mscale_all_dim": 1.0, "original_max_position_embeddings": 64}
+DEEPSEEK = COMMON | ROUTER | MLA | {"model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"]}
+DEEPSEEK |= {"num_hidden_layers": 4, "first_k_dense_replace": 1, "scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+KIMI = COMMON | MLA | {"model_type": "kimi_linear", "architectures": ["KimiLinearForCausalLM"], "q_lora_rank": None}
+KIMI |= {"num_experts": 8, "num_experts_per_token": 2, "num_shared_experts": 1, "moe_intermediate_size": 16}
+KIMI |= {"num_expert_group": 1, "topk_group": 1, "moe_renormalize": True, "moe_router_activation_func": "sigmoid"}
+KIMI |= {"routed_scaling_factor": 2.446, "first_k_dense_replace": 1, "mla_use_nope": True, "rms_norm_eps": 1e-5}
+KDA = {"full_attn_layers": [2, 4], "kda_layers": [1, 3], "head_dim": 16, "num_heads": 4, "short_conv_kernel_size": 4}
+LFM2 = COMMON | {"num_hidden_layers": 4, "layer_types": ["conv", "full_attention"] * 2, "conv_L_cache": 3}
+LFM2 |= {"num_attention_heads": 4, "hidden_size": 128, "num_key_value_heads": 2, "norm_eps": 1e-5, "conv_bias": False}
+LFM2_DENSE = {"block_ff_dim": 120, "block_multiple_of": 32, "block_dim": 128, "conv_dim": 128, "tie_embedding": True}
+LFM2_MOE = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "num_dense_layers": 1}
+GRANITE = COMMON | {"model_type": "granitemoehybrid", "architectures": ["GraniteMoeHybridForCausalLM"]}
+GRANITE |= {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 4}
+GRANITE |= {"layer_types": ["mamba", "attention"] * 2, "shared_intermediate_size": 48, "intermediate_size": 16}
+GRANITE |= {"mamba_n_heads": 8, "mamba_d_head": 32, "mamba_expand": 2, "mamba_n_groups": 1, "mamba_d_state": 16}
+GRANITE |= {"mamba_d_conv": 4, "mamba_chunk_size": 32, "tie_word_embeddings": True, "num_experts_per_tok": 2}
+GRANITE |= {"embedding_multiplier": 3, "residual_multiplier": 0.6, "attention_multiplier": 0.1, "logits_scaling": 2}
+
+FAMILIES = {
+    "nemotron": NEMOTRON | {"num_hidden_layers": 7, "hybrid_override_pattern": "M*-MM*-"},
+    "nemotron-moe": NEMOTRON_MOE | {"num_hidden_layers": 6, "hybrid_override_pattern": "M*EM*E"},
+    "nemotron-latent": NEMOTRON_MOE
+    | {"num_hidden_layers": 5, "hybrid_override_pattern": "ME*-E", "moe_latent_size": 32},
+    "deepseek": DEEPSEEK
+    | {"q_lora_rank": 40, "n_group": 4, "topk_group": 2, "rope_scaling": YARN, "n_shared_experts": 1},
+    "moonlight": DEEPSEEK | {"q_lora_rank": None, "n_group": 1, "topk_group": 1, "n_shared_experts": 2},
+    "kimi": KIMI | {"num_hidden_layers": 4, "linear_attn_config": KDA},
+    "lfm2": LFM2 | LFM2_DENSE | {"model_type": "lfm2", "architectures": ["Lfm2ForCausalLM"]},
+    "lfm2-moe": LFM2 | LFM2_MOE | {"model_type": "lfm2_moe", "architectures": ["Lfm2MoeForCausalLM"]},
+    "granite": GRANITE | {"num_local_experts": 0, "position_embedding_type": "rope"},
+    "granite-moe": GRANITE | {"num_local_experts": 8, "position_embedding_type": "nope"},
+}
