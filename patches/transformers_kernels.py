@@ -21,7 +21,10 @@ FUNCTIONS = (
 def apply() -> bool:
     modules = [importlib.import_module(f"transformers.models.{model}.modeling_{model}") for model in MODELS]
     wrapped = [
-        (module, name) for module in modules for name in FUNCTIONS if hasattr(getattr(module, name), "__wrapped__")
+        (module, name)
+        for module in modules
+        for name in FUNCTIONS
+        if hasattr(getattr(module, name, None), "__wrapped__")
     ]
     for module, name in wrapped:
         setattr(module, name, inspect.unwrap(getattr(module, name)))

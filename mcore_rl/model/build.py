@@ -163,10 +163,10 @@ def _stack_spec(model: Architecture, linear: Linears) -> ModuleSpec:
         mlp_layer=feed_forward(MLPLayer, mlp_bda=already_summed, mlp=partial(MlpBlock.build, scale, submodules=dense)),
         moe_layer=feed_forward(
             MoETransformerLayer,
-            mlp_bda=partial(scaled_sum, scale),
+            mlp_bda=scaled_sum(scale),
             pre_mlp_layernorm=Norm,
             mlp=partial(Moe, latent, submodules=moe),
         ),
-        final_norm=partial(Norm, scale=model.multipliers.logits),
+        final_norm=ModuleSpec(Norm, {"scale": model.multipliers.logits}),
     )
     return ModuleSpec(HybridStack, submodules=parts)

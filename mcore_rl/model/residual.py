@@ -14,9 +14,9 @@ def already_summed(*_: Any) -> Callable[..., torch.Tensor]:
     return lambda output_and_bias, *_: output_and_bias[0]
 
 
-def scaled_sum(scale: float, *_: Any) -> Callable[..., torch.Tensor]:
-    """Megatron's addition after a block that leaves it to that."""
-    return lambda output_and_bias, residual, *_: residual.add(output_and_bias[0], alpha=scale)
+def scaled_sum(scale: float) -> Callable[..., Callable[..., torch.Tensor]]:
+    """Returns Megatron's addition for a block that does not do its own."""
+    return lambda *_: lambda output_and_bias, residual, *_: residual.add(output_and_bias[0], alpha=scale)
 
 
 def around(

@@ -35,11 +35,14 @@ def cpu_attention_with_kv_cache(
     seq_lens: Tensor,
     scale: float,
     block_table: Tensor,
-    **_: Any,
+    **options: Any,
 ) -> None:
     """Causal attention over the whole context."""
+    for name, off in {"sliding_window": -1, "softcap": 0, "s_aux": None, "alibi_slopes": None}.items():
+        if options.get(name) is not None and (off is None or options[name] != off):
+            raise NotImplementedError(f"The attention for vLLM on a CPU does not support {name}.")
     block_size = key_cache.shape[2]
-    for requests, tokens in _of_equal_length(query_start_loc):
+    for requests, tokens in of_equal_length(query_start_loc):
         lengths = seq_lens[requests, None].long()
         span = torch.arange(int(lengths.max()))
         positions = span.minimum(lengths - 1)  # beyond a request's end the cache may hold NaN
@@ -69,9 +72,9 @@ def chunk_gated_delta_rule_cpu(
 ) -> tuple[Tensor, Tensor]:
     """Token by token. Inputs are [1, T, H, ...], and states [N, H, key width, value width]."""
     repeats = value.shape[2] // key.shape[2]
-    query, key = (_unit(tensor[0].float()).repeat_interleave(repeats, 1) for tensor in (query, key))
+    query, key = (unit(tensor[0].float()).repeat_interleave(repeats, 1) for tensor in (query, key))
     output, states = torch.empty(value.shape[1:]), initial_state.to(torch.float32, copy=True)
-    for requests, tokens in _of_equal_length(cu_seqlens):
+    for requests, tokens in of_equal_length(cu_seqlens):
         state = states[requests]
         for at in tokens.T:
             state *= g[0, at, :, None, None].exp()
@@ -108,16 +111,22 @@ def held_experts(gate_up: Tensor, down: Tensor, tokens: Tensor, weights: Tensor,
     output = torch.zeros(tokens.shape)
     for expert in chosen[chosen >= 0].unique().tolist():
         rows, places = torch.nonzero(chosen == expert).T
-        gate, up = functional.linear(tokens[rows], gate_up[expert]).chunk(2, -1)
-        output[rows] += weights[rows, places, None] * functional.linear(functional.silu(gate) * up, down[expert])
+        inner = functional.linear(tokens[rows], gate_up[expert])
+        gate, up = inner.chunk(2, -1)
+        inner = squared_relu(inner) if inner.shape[1] == down.shape[2] else functional.silu(gate) * up
+        output[rows] += weights[rows, places, None] * functional.linear(inner, down[expert])
     return output.to(tokens.dtype)
 
 
-def _unit(vectors: Tensor) -> Tensor:
+def squared_relu(x: Tensor) -> Tensor:
+    return x.relu().square()
+
+
+def unit(vectors: Tensor) -> Tensor:
     return vectors * torch.rsqrt(vectors.square().sum(-1, keepdim=True) + 1e-6)
 
 
-def _of_equal_length(starts: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+def of_equal_length(starts: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """Requests [N] with the same count of new tokens, and the places [N, L] of those."""
     counts = starts.diff()
     for count in counts[counts > 0].unique().tolist():

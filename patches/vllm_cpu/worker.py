@@ -4,11 +4,12 @@ from typing import Any
 
 import torch
 from vllm import _custom_ops
-from vllm.model_executor.layers.fused_moe.cpu_fused_moe import CPUFusedMOE
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+from vllm.model_executor.layers.fused_moe.cpu_fused_moe import _CPU_MOE_ACT_FN, CPUFusedMOE
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from . import operators
+from . import latent, operators, recurrent
 from .platform import TorchCpuPlatform
 
 
@@ -33,6 +34,8 @@ class TorchCpuWorker(CPUWorker):
             setattr(_custom_ops, name, getattr(operators, name))
         torch.cpu._is_amx_tile_supported = lambda: False
         self._mend_experts()
+        recurrent.install()
+        latent.install()
         super().__init__(*arguments, **options)
         TorchCpuPlatform.ranks_on_node = self.parallel_config.local_world_size
 
@@ -45,6 +48,7 @@ class TorchCpuWorker(CPUWorker):
     def _mend_experts(self) -> None:
         """The CPU's experts choose for themselves, past the router that vLLM listens to, and expect to be all there."""
         compute = CPUFusedMOE.forward_torch
+        _CPU_MOE_ACT_FN[MoEActivation.RELU2_NO_MUL] = operators.squared_relu
 
         def recorded(moe: Any, layer: Any, tokens: Any, weights: Any, chosen: Any, *rest: Any, **options: Any) -> Any:
             if self.model_runner.routed_experts_initialized:

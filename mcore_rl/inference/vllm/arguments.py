@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from mcore_rl.bridges.families import family_of
 from mcore_rl.bridges.locate import write_json
 from mcore_rl.bridges.mixers import is_recurrent
 from mcore_rl.bridges.naming import multimodal_name
@@ -29,13 +30,18 @@ def write_folder(spec: EngineSpec, folder: Path) -> None:
     config, family = spec.source.config, _family(spec)
     if family in MULTIMODAL and "text_config" not in config:
         outer = {"model_type": family, "architectures": [MULTIMODAL[family]], "text_config": config}
-        write_json(folder / "config.json", outer | {"tie_word_embeddings": spec.source.model.tied_head})
+        config = outer | {"tie_word_embeddings": spec.source.model.tied_head}
+    # vLLM has its own code for every family. Kimi K2 is known to it as DeepSeek-V3.
+    config = {name: value for name, value in config.items() if name != "auto_map"}
+    write_json(folder / "config.json", config | {"model_type": config["model_type"].replace("kimi_k2", "deepseek_v3")})
 
 
 def renamed(spec: EngineSpec) -> dict[str, str]:
     """Returns vLLM's name for each tensor whose plain name it would not know."""
-    text = (name for name in spec.shapes if _family(spec) in MULTIMODAL and not name.startswith("model.visual."))
-    return {name: multimodal_name(name) for name in text}
+    if _family(spec) in MULTIMODAL:
+        return {name: multimodal_name(name) for name in spec.shapes if not name.startswith("model.visual.")}
+    family = family_of(spec.source.model.model_type)
+    return {name: published for name in spec.shapes if (published := family.spellings(name)[0]) != name}
 
 
 def obstacle(spec: EngineSpec) -> str | None:
@@ -74,6 +80,7 @@ def engine_arguments(spec: EngineSpec, folder: Path) -> dict[str, Any]:
     }
     if recurrent:
         arguments |= {"mamba_ssm_cache_dtype": "float32", "gdn_prefill_backend": "triton"}
+        arguments |= {"mamba_cache_mode": "align"} if spec.prefix_cache else {}
     if config.ranks > 1:
         arguments["distributed_executor_backend"] = "mp"
     if config.pp > 1:
