@@ -57,6 +57,11 @@ def shared(name):
     return SHARED / name
 
 
+def published(model):
+    """The folder with a published model's config."""
+    return shared(f"{'families' if (SHARED / 'families' / model).exists() else 'models'}/{model}")
+
+
 def overrides(settings):
     """In `settings`, such as "tp=2 train.recompute=full", the keys of `parallel` go without their section."""
     return [f"parallel.{s}" if hasattr(ParallelConfig, s.partition("=")[0]) else s for s in settings.split()]

@@ -18,7 +18,16 @@ from mcore_rl.inference.vllm.environment import ENVIRONMENT
 from mcore_rl.patches import whole_turn_parsing
 from mcore_rl.recipe import RolloutConfig
 
-TOOL_PARSERS = {"<function=": "qwen3_xml", "<tool_call>": "hermes", "<|python_tag|>": "llama3_json"}
+TOOL_PARSERS = {
+    "<function=": "qwen3_xml",
+    "<tool_call>": "hermes",
+    "<|python_tag|>": "llama3_json",
+    "<|tool_call_start|>": "lfm2",
+    "<|tool_list_start|>": "lfm2",
+    "<|tool_calls_section_begin|>": "kimi_k2",
+    "```json": "deepseek_v3",
+    "<\uff5ctool\u2581sep\uff5c>": "deepseek_v31",
+}
 """The first of these marks that a chat template has decides its parser."""
 MAX_OPEN_TAGS = 256
 """vLLM searches the rest of the turn for the end of each, which would take quadratic time."""

@@ -1,10 +1,12 @@
 """vLLM's CPU worker, with the missing operators put in place before it starts."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
 from vllm import _custom_ops
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.cpu_fused_moe import _CPU_MOE_ACT_FN, CPUFusedMOE
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.v1.worker.cpu_worker import CPUWorker
@@ -49,6 +51,13 @@ class TorchCpuWorker(CPUWorker):
         """The CPU's experts choose for themselves, past the router that vLLM listens to, and expect to be all there."""
         compute = CPUFusedMOE.forward_torch
         _CPU_MOE_ACT_FN[MoEActivation.RELU2_NO_MUL] = operators.squared_relu
+        check = FusedMoEConfig.__post_init__
+
+        def check_but_for_the_platform(config: Any) -> None:
+            with suppress(NotImplementedError):  # its last check refuses experts without a gate on a CPU
+                check(config)
+
+        FusedMoEConfig.__post_init__ = check_but_for_the_platform
 
         def recorded(moe: Any, layer: Any, tokens: Any, weights: Any, chosen: Any, *rest: Any, **options: Any) -> Any:
             if self.model_runner.routed_experts_initialized:

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from mcore_rl.bridges import export, megatron_format, source, tensor_files
 from mcore_rl.cli import main
 from mcore_rl.verify.reference import load_reference
+from tests.families import FAMILIES
 from tests.helpers import assert_identical, stored_tensors
 
 LAYER = "model.language_model.layers.0"
@@ -36,9 +37,17 @@ def assert_round_trip(folder, tmp_path):
         assert path.suffix == ".safetensors" or (tmp_path / "back" / path.name).read_bytes() == path.read_bytes()
 
 
-@pytest.mark.parametrize("name", ["short", "moe", "text-only", "qwen3-next", "qwen3", "qwen3-moe", "llama"])
+@pytest.mark.parametrize("name", ["short", "moe", "text-only", "qwen3-next", "qwen3", "qwen3-moe", "llama", *FAMILIES])
 def test_every_tensor_and_file_comes_back(toys, tmp_path, name):
     assert_round_trip(toys(name), tmp_path)
+
+
+def test_kimis_dense_mlp_may_have_the_name_that_transformers_saves(toys, tmp_path):
+    model = shutil.copytree(toys("kimi"), tmp_path / "model")
+    dense = {name: tensor for name, tensor in stored_tensors(model).items() if ".0.mlp." in name}
+    assert len(dense) == 3
+    rewrite(model, dict.fromkeys(dense) | {name.replace("mlp", "block_sparse_moe"): t for name, t in dense.items()})
+    assert_round_trip(model, tmp_path)
 
 
 def test_values_that_an_offset_or_bf16_would_round_come_back(model, tmp_path):

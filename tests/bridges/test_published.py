@@ -8,22 +8,26 @@ import torch
 
 from mcore_rl.bridges.errors import BridgeError
 from mcore_rl.bridges.families import family_of, read_architecture
+from mcore_rl.bridges.families.blocks import ROUTER_BIAS
 from mcore_rl.bridges.naming import match_names
 from mcore_rl.bridges.rules import plain_shapes
 from mcore_rl.bridges.tensor_files import Spec
 from mcore_rl.distributed.launch import run_ranks
 from mcore_rl.recipe import ParallelConfig
 from mcore_rl.recipe.layout import resolve_layout
-from mcore_rl.verify.reference import model_class, plain_tensors, quiet_transformers
-from tests.helpers import is_carried, shared
+from mcore_rl.utils.hugging_face import config_of, model_class
+from mcore_rl.verify.reference import plain_tensors
+from tests.helpers import is_carried, published
 
 LISTED = {"Qwen3.5-0.8B": 488, "Qwen3.5-9B": 775, "Qwen3.5-35B-A3B": 1811, "Qwen3.6-35B-A3B": 1045}
 UNLISTED = ["Qwen3.5-2B", "Qwen3.5-4B", "Qwen3.5-27B", "Qwen3.5-397B-A17B"]
 MODELS = [*LISTED, *UNLISTED, "Qwen3-0.6B", "Qwen3-30B-A3B", "Qwen3-Next-80B-A3B"]
+MODELS += ["Qwen3.8-27B", "DeepSeek-V3", "Kimi-Linear-48B-A3B-Instruct", "LFM2.5-350M", "LFM2.5-8B-A1B"]
+MODELS += ["NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "NVIDIA-Nemotron-3-Nano-4B-BF16", "granite-4.0-h-tiny"]
 
 
 def read(model, name="config.json"):
-    return json.loads((shared("models") / model / name).read_text())
+    return json.loads((published(model) / name).read_text())
 
 
 def listing(model):
@@ -48,7 +52,6 @@ def shapes_on_meta(models):
 
 @pytest.fixture(scope="module")
 def built():
-    assert sorted(path.name for path in shared("models").iterdir()) == sorted(MODELS)
     return run_ranks(1, shapes_on_meta, {name: read_architecture(read(name)) for name in MODELS})
 
 
@@ -59,9 +62,8 @@ def test_the_rules_join_megatrons_parameters_to_those_of_transformers(built, nam
     assert built[name] == {r.parameter: (r.experts,) * bool(r.experts) + r.shard_shape(1) for r in rules}
 
     with torch.device("meta"):
-        config = quiet_transformers().AutoConfig.from_pretrained(shared("models") / name)
-        theirs = model_class(read(name)).from_config(config)
-    assert sum(map(math.prod, built[name].values())) == sum(
+        theirs = model_class(read(name)).from_config(config_of(read(name)))
+    assert sum(math.prod(shape) for own, shape in built[name].items() if not own.endswith(ROUTER_BIAS)) == sum(
         weight.numel() for parameter, weight in theirs.named_parameters() if ".visual." not in parameter
     )
     if not model.moe:  # splitting a hundred thousand experts is slow, and the lists below have some

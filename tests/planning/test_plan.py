@@ -12,6 +12,7 @@ from mcore_rl.planning.memory import GIB
 from mcore_rl.planning.nodes import Cluster, nodes_spanned
 from mcore_rl.recipe import ParallelConfig, Recipe, load_recipe
 from mcore_rl.run.dry_run import ConfigSource, DryRun
+from tests import helpers
 from tests.helpers import shared
 from tests.planning.helpers import plan, write_config
 
@@ -30,12 +31,17 @@ def published(name, folder):
 
 @pytest.mark.parametrize(
     "recipe",
-    [pytest.param(path, marks=[pytest.mark.full] * ("397b" in path.stem)) for path in sorted(EXAMPLES.glob("*.yaml"))],
+    [
+        pytest.param(path, marks=[pytest.mark.full] * bool(re.search("397b|deepseek", path.stem)))
+        for path in sorted(EXAMPLES.glob("*.yaml"))
+    ],
     ids=lambda path: path.stem,
 )
 def test_every_example_fits_the_nodes_that_it_names(recipe, capsys):
-    options, model = (re.search(pattern, recipe.read_text())[1] for pattern in (r"(--gpus .*)", r"Qwen/([\w.-]+)"))
-    assert main(["plan", str(recipe), f"model.path={shared(f'models/{model}')}", *options.split()]) == 0
+    options, model = (
+        re.search(pattern, recipe.read_text())[1] for pattern in (r"(--gpus .*)", r"path: [\w-]+/([\w.-]+)")
+    )
+    assert main(["plan", str(recipe), f"model.path={helpers.published(model)}", *options.split()]) == 0
     text = capsys.readouterr().out
     assert text.startswith("RL" if "grpo" in recipe.stem else "SFT")
     assert max(row(text, "fullest rank")) <= 72

@@ -1,6 +1,9 @@
 import asyncio
+import json
+import re
 import tempfile
 import time
+from copy import deepcopy
 from enum import Enum, IntEnum
 from functools import cache
 from pathlib import Path
@@ -77,6 +80,19 @@ def test_a_published_template_gets_the_parser_that_reads_its_calls(tmp_path, tem
         renderer.render([{"role": "user", "content": "?"}, turn]).rpartition("</think>")[2].partition("<|im_end|>")[0]
     )
     assert TurnParser(renderer.tokenizer, RolloutConfig(), [schema]).calls(text)[1] == [Call("book", arguments)]
+
+
+@pytest.mark.parametrize("template", ["nemotron_3_nano", "granite_4", "lfm2_5", "deepseek_r1"])
+def test_each_familys_template_gets_the_parser_that_reads_its_calls(renderer, template):
+    tokenizer, schema = deepcopy(renderer.tokenizer), FunctionTool(book).schema
+    tokenizer.chat_template = shared(f"chat_templates/{template}.jinja").read_text()
+    tokenizer.add_tokens(re.findall(r"<[|\uff5c]tool[^<>]*>", tokenizer.chat_template))
+    arguments = {"city": "Oslo", "nights": 2, "price": 9.5}
+    written = json.dumps(arguments) if template == "deepseek_r1" else arguments
+    call = {"type": "function", "function": {"name": "book", "arguments": written}}
+    chat = [{"role": "user", "content": "Lodgings?"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+    text = tokenizer.apply_chat_template(chat, tokenize=False).rpartition("Lodgings?")[2]
+    assert TurnParser(tokenizer, RolloutConfig(), [schema]).calls(text)[1] == [Call("book", arguments)]
 
 
 class Colour(Enum):

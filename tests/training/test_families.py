@@ -4,10 +4,11 @@ from functools import cache
 
 import pytest
 
+from mcore_rl.cli import main
 from mcore_rl.verify.reference import load_reference, plain_tensors, reference_backward
 from tests.families import FAMILIES
-from tests.helpers import arrays, assert_close, on_ranks
-from tests.training.ranks import one_pass
+from tests.helpers import arrays, assert_close, assert_identical, on_ranks, published, stored_tensors
+from tests.training.ranks import build, one_pass
 from tests.training.reference import SAMPLES, random_forest
 
 BATCH = [*SAMPLES[:1], *SAMPLES[3:], *random_forest(0)[:8]]
@@ -48,3 +49,33 @@ def expected(folder):
 def test_a_layout_equals_transformers(toys, model, layout):
     sharing = SHARING * ("padded" not in layout)
     assert_close(on_ranks(one_pass, toys(model), f"{layout} {sharing}", BATCH), expected(toys(model)))
+
+
+def biases_after_steps(recipe, folder):
+    trainer = build(recipe)
+    for _ in range(2):
+        trainer.forward_backward(SAMPLES[3:])
+        trainer.step(1e-2)
+    trainer.export(folder)
+    return {name: str(tensor.dtype) for name, tensor in trainer.export_weights() if name.endswith("correction_bias")}
+
+
+def test_a_routers_bias_stays_as_it_is_and_in_fp32(toys, tmp_path):
+    settings = "dp=2 model.dtype=bfloat16 train.weight_decay=0.5 train.router_aux_loss=0.1"
+    pushed = on_ranks(biases_after_steps, toys("deepseek"), settings, tmp_path / "out")
+    assert list(pushed.values()) == ["torch.float32"] * 3
+    before, after = stored_tensors(toys("deepseek")), stored_tensors(tmp_path / "out")
+    assert_identical(*({name: tensors[name] for name in pushed} for tensors in (after, before)))
+    assert not after["model.layers.1.mlp.gate.weight"].equal(before["model.layers.1.mlp.gate.weight"])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "model",
+    [
+        *("NVIDIA-Nemotron-3-Nano-4B-BF16", "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "Kimi-Linear-48B-A3B-Instruct"),
+        *("DeepSeek-V3", "LFM2.5-350M", "LFM2.5-8B-A1B", "granite-4.0-h-tiny"),
+    ],
+)
+def test_verify_passes_on_a_narrow_copy_of_a_published_config(model):
+    assert main(["verify", str(published(model)), "parallel.tp=2", "--shrink", "--layers", "4"]) == 0

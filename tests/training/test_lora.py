@@ -18,6 +18,9 @@ from tests.training.runs import saved_tensors
 
 ALL = r".*layers\.\d+\.(self_attn|linear_attn|mlp|mlp\.shared_expert)\.(\w+_proj|in_proj_\w+)"
 SOME = r".*layers\.[3-7]\.\w+\.(v_proj|in_proj_z|up_proj)"
+FURTHER = (
+    r".*layers\.\d+\.(?!.*(experts\.|_a_proj|latent|conv1d|mixer\.out_proj|mamba\.out_proj)).*(_proj|_linear|\.w\d)"
+)
 LATE = r".*layers\.7\.self_attn\.q_proj"
 
 
@@ -71,8 +74,12 @@ def adapted_pass(recipe):
         pytest.param("moe", ALL, "tp=2 cp=2 ep=2 train.recompute=selective", marks=pytest.mark.full),
         pytest.param("qwen3-next", ALL, "tp=2", marks=pytest.mark.full),
         pytest.param("llama", ALL, "cp=2", marks=pytest.mark.full),
+        *(
+            pytest.param(model, FURTHER, "tp=2", marks=pytest.mark.full)
+            for model in ("nemotron-latent", "deepseek", "kimi", "lfm2-moe", "granite-moe")
+        ),
     ],
-    ids=lambda value: {ALL: "all", SOME: "some", LATE: "late"}.get(value),
+    ids=lambda value: {ALL: "all", SOME: "some", LATE: "late", FURTHER: "further"}.get(value),
 )
 def test_gradients_merged_weights_and_the_reference_equal_pefts(toys, adapters, tmp_path, model, targets, layout):
     import peft

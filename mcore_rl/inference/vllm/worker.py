@@ -14,7 +14,7 @@ from mcore_rl.inference.transfer.routes import Location, Share
 from mcore_rl.inference.vllm.environment import DECODE_STEPS, GATE, MEETING, OWNER
 from mcore_rl.inference.vllm.loader import Loader
 from mcore_rl.inference.vllm.runner import MultiStepRunner
-from mcore_rl.patches import fresh_states, parallel_autotuning
+from mcore_rl.patches import fresh_states, granite_experts, granite_layers, parallel_autotuning
 from mcore_rl.utils.processes import exit_with
 
 if current_platform.is_cpu():
@@ -59,7 +59,11 @@ class Worker(Base):
         return self.requested_memory - torch.cuda.max_memory_allocated() - OUTSIDE_TORCH
 
     def load_model(self, **options: Any) -> None:
+        if granite := self.model_config.hf_config.model_type == "granitemoehybrid":
+            granite_layers.apply()
         super().load_model(**options)
+        if granite:
+            granite_experts.apply(self.model_runner.get_model().model)
         self._receiver = Receiver(self.device)
         self._mtp_head = self.model_runner.drafter.model if self.vllm_config.speculative_config else None
         self._mtp_buffers = [(buffer, buffer.cpu()) for buffer in self._mtp_head.buffers()] if self._mtp_head else []
