@@ -1,7 +1,14 @@
 """Toys of the families beyond Qwen's and Llama, with the keys that their published configs use."""
 
+from mcore_rl.toy.tokenizer import TOKEN_IDS
+
 COMMON = {"vocab_size": 321, "hidden_size": 64, "num_attention_heads": 8, "max_position_embeddings": 512}
-COMMON |= {"intermediate_size": 96, "pad_token_id": None, "bos_token_id": None, "eos_token_id": 256}
+COMMON |= {
+    "intermediate_size": 96,
+    "pad_token_id": None,
+    "bos_token_id": None,
+    "eos_token_id": TOKEN_IDS["<|endoftext|>"],
+}
 ROUTER = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "routed_scaling_factor": 2.5}
 NEMOTRON = COMMON | {"model_type": "nemotron_h", "architectures": ["NemotronHForCausalLM"], "head_dim": 32}
 NEMOTRON |= {"num_key_value_heads": 2, "mamba_num_heads": 8, "mamba_head_dim": 16, "n_groups": 2, "conv_kernel": 4}
