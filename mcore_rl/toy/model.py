@@ -90,6 +90,7 @@ def shrink(config: dict[str, Any], layers: int = 8, experts: int = 16, vocab_siz
         **dict.fromkeys(("moe_intermediate_size", "moe_latent_size", "q_lora_rank", "kv_lora_rank"), 64),
         **{f"{shared}_intermediate_size": 64 for shared in ("shared", "shared_expert", "moe_shared_expert")},
         **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), experts),
+        **dict.fromkeys(("chunk_size", "mamba_chunk_size"), 16),  # transformers' own scan is quadratic in it
         **dict.fromkeys(("num_experts_per_tok", "num_experts_per_token"), 4),
     }
     text |= {name: min(text[name], limit) for name, limit in limits.items() if text.get(name)}
