@@ -1,5 +1,6 @@
 """`--rehearse`."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,8 +9,9 @@ from mcore_rl.cli import main
 from mcore_rl.recipe import load_recipe
 from mcore_rl.toy.model import toy_config, write_toy
 from mcore_rl.toy.task import write_task
+from mcore_rl.toy.tokenizer import write_tokenizer
 from mcore_rl.verify.rehearsal import reduced
-from tests.helpers import CONFIGS
+from tests.helpers import CONFIGS, published
 from tests.planning.helpers import write_config
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -49,3 +51,13 @@ def test_a_rehearsal_checks_the_engine_at_its_real_size(tmp_path, capsys):
     model = write_config(tmp_path, CONFIGS["short"])
     assert main(["rl", str(EXAMPLES / "grpo_dense.yaml"), "--rehearse", f"model.path={model}", "rollout.tp=3"]) == 2
     assert "rollout.tp" in capsys.readouterr().err
+
+
+@pytest.mark.full
+def test_the_recipe_for_deepseek_v3_rehearses_from_its_published_config(tmp_path):
+    write_task(tmp_path, chats=8, prompts=8, held_out=8)
+    write_tokenizer(model := tmp_path / "model")
+    shutil.copy(published("DeepSeek-V3") / "config.json", model)
+    settings = [f"data.{name}={tmp_path}/rl.jsonl" for name in ("train", "val")]
+    settings += [f"model.path={model}", f"output={tmp_path}/run", f"data.cache_dir={tmp_path}/cache"]
+    assert main(["rl", str(EXAMPLES / "grpo_deepseek_v3.yaml"), "--rehearse", *settings]) == 0

@@ -56,11 +56,14 @@ def load(rig, seed):
     on_every_rank(rig, read)
 
 
-def gap(rig, completion=None):
-    completion = completion or rig.wait(rig.pool.generate(0, PROMPT, Sampling(max_tokens=16, seed=1)))
+def gap(rig):
+    return gaps(rig, rig.wait(rig.pool.generate(0, PROMPT, Sampling(max_tokens=16, seed=1)))).mean()
+
+
+def gaps(rig, completion):
     sample = completion.to_sample(PROMPT)
     logprobs = on_every_rank(rig, lambda rank: rank.trainer.logprobs([sample])[0])[0]
-    return np.abs(logprobs - completion.logprobs).mean()
+    return np.abs(logprobs - completion.logprobs)
 
 
 def process_of(actor):
@@ -119,7 +122,9 @@ def test_a_request_in_flight_outlasts_a_push(rig):
     (task,) = rig.wait(begin())
     rig.sync.push(4)
     completion = rig.wait(task)
-    assert len(completion.tokens) == 30 and gap(rig, completion) < 0.05
+    print(gaps(rig, completion).round(2))
+    print(gaps(rig, rig.wait(rig.pool.generate(0, PROMPT, Sampling(30, seed=1)))).round(2))
+    assert len(completion.tokens) == 30 and gaps(rig, completion).mean() < 0.05
 
 
 def test_an_engine_that_loses_a_rank_on_its_second_node_is_replaced(rig):

@@ -27,13 +27,7 @@ CPU_CACHE_BYTES = 2**28
 def write_folder(spec: EngineSpec, folder: Path) -> None:
     folder.mkdir()
     copy_side_files(spec.source.folder, folder)
-    config, family = spec.source.config, _family(spec)
-    if family in MULTIMODAL and "text_config" not in config:
-        outer = {"model_type": family, "architectures": [MULTIMODAL[family]], "text_config": config}
-        config = outer | {"tie_word_embeddings": spec.source.model.tied_head}
-    # vLLM has its own code for every family. Kimi K2 is known to it as DeepSeek-V3.
-    config = {name: value for name, value in config.items() if name != "auto_map"}
-    write_json(folder / "config.json", config | {"model_type": config["model_type"].replace("kimi_k2", "deepseek_v3")})
+    write_json(folder / "config.json", _config(spec))
 
 
 def renamed(spec: EngineSpec) -> dict[str, str]:
@@ -111,6 +105,19 @@ def engine_arguments(spec: EngineSpec, folder: Path) -> dict[str, Any]:
     compilation = dict(arguments.get("compilation_config") or {})
     compilation["pass_config"] = {"fuse_allreduce_rms": False} | compilation.get("pass_config", {})
     return arguments | {"compilation_config": compilation}
+
+
+def _config(spec: EngineSpec) -> dict[str, Any]:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    model, family = spec.source.model, _family(spec).replace("kimi_k2", "deepseek_v3")
+    config = {name: value for name, value in spec.source.config.items() if name != "auto_map"}  # vLLM has its own code
+    if family in MULTIMODAL and "text_config" not in config:
+        config = {"text_config": config, "tie_word_embeddings": model.tied_head}
+    elif model.moe and "text_config" not in config:
+        config["num_experts_per_tok"] = model.moe.top_k  # vLLM reports routes only if it finds this key
+    architecture = MULTIMODAL.get(family) or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family]
+    return config | {"model_type": family, "architectures": [architecture]}
 
 
 def _family(spec: EngineSpec) -> str:
