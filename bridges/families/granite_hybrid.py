@@ -38,7 +38,7 @@ def architecture(config: dict[str, Any]) -> Architecture:
             size(config, "num_local_experts"), size(config, "num_experts_per_tok"), shared, True, shared_gate=False
         )
     rope, scale = settings.rope(config, head_dim), float(config.get("attention_multiplier", 1.0))
-    factors = (float(config.get(name, 1.0)) for name in ("embedding_multiplier", "residual_multiplier"))
+    embedding, residual = (float(config.get(name, 1.0)) for name in ("embedding_multiplier", "residual_multiplier"))
     return Architecture(
         model_type=config["model_type"],
         vocab_size=size(config, "vocab_size"),
@@ -56,7 +56,7 @@ def architecture(config: dict[str, Any]) -> Architecture:
             size(config, "mamba_expand", 2) * hidden // mamba_heads,
             *(size(config, name) for name in ("mamba_n_groups", "mamba_d_state", "mamba_d_conv")),
         ),
-        multipliers=Multipliers(*factors, logits=1 / config.get("logits_scaling", 1.0)),
+        multipliers=Multipliers(embedding, residual, logits=1 / config.get("logits_scaling", 1.0)),
     )
 
 

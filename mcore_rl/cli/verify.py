@@ -12,6 +12,7 @@ from mcore_rl.errors import UserError
 from mcore_rl.recipe import load_recipe
 from mcore_rl.recipe.layout import resolve_layout, world_size
 from mcore_rl.toy import model as toy
+from mcore_rl.toy import shrinking
 from mcore_rl.verify.compare import LOOSEST_TOLERANCE, Finding, verify_on_rank
 
 SHOWN = 8
@@ -30,7 +31,7 @@ def run(model: str, overrides: list[str], layers: int | None = None, shrink: boo
     depth = len(read_architecture(config).mixers)
     layers = min(layers, depth) if layers else None
     if shrink:
-        config = toy.shrink(config, layers or 8, experts=max(16, recipe.parallel.ep))
+        config = shrinking.shrink(config, layers or 8, experts=max(16, recipe.parallel.ep))
     architecture = read_architecture(config)
     parallel = resolve_layout(recipe.parallel, replace(architecture, mixers=architecture.mixers[:layers]))
 

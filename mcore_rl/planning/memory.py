@@ -65,8 +65,7 @@ def _stage(recipe: Recipe, model: Architecture, stage: int, tokens: int) -> Esti
     gpu = {"weights": held * width, "gradients": learning * 4, "optimizer": 0 if on_host else state}
     host = {"optimizer": state * on_host}
     if recompute == "offload":  # torch rounds each pinned tensor up to a power of two
-        tensors = len(blocks)
-        host["activations"] = tensors * in_flight * 2 ** math.ceil(math.log2(inputs * width / tensors))
+        host["activations"] = len(blocks) * in_flight * 2 ** math.ceil(math.log2(inputs * width / len(blocks)))
 
     # These do not coincide with the activations' peak, so only their excess over it counts.
     others = {"start-up": 4 * updated * (on_host and width == 2)}  # Megatron makes the master weights on the GPU
@@ -75,9 +74,8 @@ def _stage(recipe: Recipe, model: Architecture, stage: int, tokens: int) -> Esti
         host["reference"] = held * width
         others["reference"] = (held + max(working, logits)) * width
     gpu["activations"] = activations
-    name, size = max(others.items(), key=lambda other: other[1])
-    if size > activations:
-        gpu[name] = size - activations
+    if others[name := max(others, key=others.__getitem__)] > activations:
+        gpu[name] = others[name] - activations
     adapters = sum(count for kind, count in counts.items() if kind.trained) if adapted else 0  # gathered whole, in fp32
     return Estimate(gpu, host, 12 * updated, EXPORT_BLOCKS + 4 * adapters)
 

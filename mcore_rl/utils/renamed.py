@@ -9,6 +9,7 @@ MOVED = {
     "mcore_rl.data.images:Pictures": "mcore_rl.data.images:ImageReader",
     "mcore_rl.data.parsing:syntax_fault": "mcore_rl.data.parsing:describe_syntax_error",
     "mcore_rl.bridges.families.blocks:attention": "mcore_rl.bridges.mixers.attention:rules",
+    "mcore_rl.toy.model:shrink": "mcore_rl.toy.shrinking:shrink",
     "mcore_rl.bridges.families.blocks:gdn": "mcore_rl.bridges.mixers.gdn:with_projections",
     "Architecture.flops": "mcore_rl.model.flops:training_flops",
     "Trainer.sight": "vision",

@@ -11,7 +11,8 @@ from mcore_rl.bridges.locate import read_json
 from mcore_rl.data.images import open_image
 from mcore_rl.data.sample import Sample
 from mcore_rl.patches import transformers_kernels
-from mcore_rl.toy.model import keep_layers, router_biases, split_experts
+from mcore_rl.toy.model import router_biases, split_experts
+from mcore_rl.toy.shrinking import keep_layers
 from mcore_rl.utils.hugging_face import config_of, model_class, quiet_transformers
 
 

@@ -21,7 +21,8 @@ from mcore_rl.recipe.schema import LoraConfig
 from mcore_rl.rollout.tools.toolbox import tool_schemas
 from mcore_rl.run.dry_run import checked_engine, describe_model
 from mcore_rl.run.inputs import checked_for_training
-from mcore_rl.toy.model import shrink, write_random_model
+from mcore_rl.toy.model import write_random_model
+from mcore_rl.toy.shrinking import shrink
 from mcore_rl.utils.logs import log
 
 LAYERS, ROWS, TOKENS, NEW_TOKENS = 4, 2, 512, 16

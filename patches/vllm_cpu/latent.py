@@ -10,7 +10,7 @@ from vllm.model_executor.layers.attention import Attention
 
 
 def install() -> None:
-    mla.MLAAttention = ExpandedAttention  # type: ignore[assignment, misc]
+    mla.MLAAttention = ExpandedAttention
 
 
 class ExpandedAttention(torch.nn.Module):

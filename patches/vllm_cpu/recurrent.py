@@ -22,7 +22,7 @@ def install() -> None:
     ):
         for function in (causal_conv1d_fn, causal_conv1d_update, *functions):
             setattr(module, function.__name__, function)
-    mamba_mixer2.MambaMixer2._warmup_ssd_kernels = lambda *_: None  # type: ignore[method-assign]
+    mamba_mixer2.MambaMixer2._warmup_ssd_kernels = lambda *_: None
 
 
 def causal_conv1d_fn(
