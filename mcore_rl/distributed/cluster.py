@@ -27,6 +27,8 @@ QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+    # A node is given one CPU, so Ray would start its actors one at a time, and warn of their number.
+    "RAY_worker_maximum_startup_concurrency": "32",
 }
 LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 """Despite its name it holds on Linux too. Without it, Ray swaps 127.0.0.1 for the machine's outward address."""
