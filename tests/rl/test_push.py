@@ -57,13 +57,10 @@ def load(rig, seed):
 
 
 def gap(rig):
-    return gaps(rig, rig.wait(rig.pool.generate(0, PROMPT, Sampling(max_tokens=16, seed=1)))).mean()
-
-
-def gaps(rig, completion):
+    completion = rig.wait(rig.pool.generate(0, PROMPT, Sampling(max_tokens=16, seed=1)))
     sample = completion.to_sample(PROMPT)
     logprobs = on_every_rank(rig, lambda rank: rank.trainer.logprobs([sample])[0])[0]
-    return np.abs(logprobs - completion.logprobs)
+    return np.abs(logprobs - completion.logprobs).mean()
 
 
 def process_of(actor):
@@ -120,11 +117,11 @@ def test_a_request_in_flight_outlasts_a_push(rig):
         return [long]
 
     (task,) = rig.wait(begin())
+    assert not task.done()
     rig.sync.push(4)
-    completion = rig.wait(task)
-    print(gaps(rig, completion).round(2))
-    print(gaps(rig, rig.wait(rig.pool.generate(0, PROMPT, Sampling(30, seed=1)))).round(2))
-    assert len(completion.tokens) == 30 and gaps(rig, completion).mean() < 0.05
+    completion, undisturbed = rig.wait(task), rig.wait(rig.pool.generate(0, PROMPT, Sampling(30, seed=1)))
+    assert completion.tokens.tolist() == undisturbed.tokens.tolist()
+    assert np.abs(completion.logprobs - undisturbed.logprobs).max() < 0.05
 
 
 def test_an_engine_that_loses_a_rank_on_its_second_node_is_replaced(rig):
