@@ -9,6 +9,7 @@ import numpy as np
 import psutil
 import pytest
 
+from mcore_rl.distributed import cluster
 from mcore_rl.errors import RunError
 from mcore_rl.inference.engine import Sampling
 from mcore_rl.toy.model import toy_config, write_toy
@@ -28,6 +29,7 @@ def rig(tmp_path_factory):
     for seed in (0, 1):
         write_toy(folder / f"model-{seed}", toy_config(moe=True, tied=False, **MOE), seed=seed, noisy=True)
     (folder / "rows.jsonl").write_text('{"prompt": "Hello"}\n')
+    os.environ |= cluster.LOOPBACK  # Ray stays imported, so later tests need this when the patch has ended
     with two_nodes(folder) as (address, secret), patch.dict(os.environ, secret), patch.object(log, "warning") as warn:
         settings = f"""model.path={folder}/model-0 model.dtype=float32 data.train={folder}/rows.jsonl output={folder}/rl
             data.cache_dir={folder}/cache reward.function=none rollout.max_new_tokens=400 ray.address={address}
