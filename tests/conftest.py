@@ -1,6 +1,11 @@
+import sys
 from functools import cache
 
+import absl.logging
 import pytest
+
+# Importing vLLM closes all log handlers. TensorBoard's absl would then close the stream of pytest's capture.
+absl.logging.get_absl_handler().python_handler.stream = sys.__stderr__
 
 
 @pytest.fixture(scope="session")
