@@ -1,7 +1,5 @@
 """Megatron's own `dist_checkpointing` reads what `convert` writes, and `convert` reads what it saves."""
 
-from functools import partial
-
 import pytest
 import torch
 
@@ -33,9 +31,8 @@ def with_stock_modules(recipe, source):
         return spec
 
     build._stack_spec = stock
-    build.StackedExperts = partial(
-        SequentialMLP, submodules=MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
-    )
+    linears = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
+    build.StackedExperts = lambda *given, latent, **options: SequentialMLP(*given, submodules=linears, **options)
     return build.build_chunks(source.model, parallel, build.megatron_config(source.model, parallel, torch.float32))[0]
 
 
