@@ -42,9 +42,8 @@ class Source(ABC):
         self.model = self.declared = read_architecture(self.config)
         self.rules = family_of(self.model.model_type).rules(self.model)
         self.naming = match_names(self.model, stored, str(folder))
-        if (
-            not self.model.mtp_layers and "mtp.fc.weight" in stored
-        ):  # Qwen3-Next is published with a head that its config does not mention
+        # Qwen3-Next is published with a head that its config does not mention.
+        if not self.model.mtp_layers and "mtp.fc.weight" in stored:
             layers = {found[0] for name in stored if (found := re.match(r"mtp\.layers\.\d+\.", name))}
             self.model = replace(self.model, mtp_layers=len(layers))
         self.carried = carried

@@ -1,6 +1,5 @@
 """One trainer rank in a process that a driver calls."""
 
-import socket
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ from mcore_rl.distributed.hangs import HangWatch
 from mcore_rl.distributed.hosted import from_shelves
 from mcore_rl.distributed.interrupt import Interrupt
 from mcore_rl.distributed.mailbox import Mailbox
+from mcore_rl.distributed.network import serve_store
 from mcore_rl.recipe import ParallelConfig, Recipe
 from mcore_rl.recipe.schema import AlgorithmConfig, RolloutConfig
 from mcore_rl.trainer.outcome import Outcome
@@ -31,12 +31,8 @@ class TrainerRank:
 
     def listen(self, host: str) -> int:
         """Hosts the store at which all processes meet. Left to itself, torch would listen on every interface."""
-        with socket.create_server((host, 0), backlog=4096) as server:
-            port = server.getsockname()[1]
-            self._server = dist.TCPStore(
-                host, port, None, True, wait_for_workers=False, master_listen_fd=server.detach()
-            )
-        return port
+        self._server = serve_store(host)
+        return self._server.port
 
     def join(self, place: tuple[int, int, str, int, ParallelConfig]) -> None:
         """Takes the rank, the number of ranks, the store's host and port, and the layout."""

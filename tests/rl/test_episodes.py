@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
-from mcore_rl import Sampler, load_recipe
+from mcore_rl import load_recipe
 from mcore_rl.errors import RunError
 from mcore_rl.inference.engine import Sampling
 from mcore_rl.rollout.records import episode_lines, measure
@@ -22,12 +22,6 @@ from tests.rl.helpers import HERE
 
 CODE = HERE / "user_code.py"
 END_AT_ONCE, NEVER_END = ({TOKEN_IDS["<|im_end|>"]: 100}, {ord("a"): 100})
-
-
-@pytest.fixture(scope="module")
-def sampler(toys):
-    with Sampler(load_recipe(None, [f"model.path={toys('short')}", "data.max_length=512"])) as sampler:
-        yield sampler
 
 
 @pytest.fixture

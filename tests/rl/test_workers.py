@@ -12,7 +12,7 @@ from statistics import fmean
 import psutil
 import pytest
 
-from mcore_rl import Sampler, load_recipe
+from mcore_rl import load_recipe
 from mcore_rl.algorithms.shares import deal_groups
 from mcore_rl.distributed.hosted import from_shelves
 from mcore_rl.distributed.placement import Slot
@@ -50,12 +50,6 @@ def test_sampling_resumes_before_a_part_that_was_never_written(tmp_path):
     whole = b'{"group":0}\n' * 2
     (path := tmp_path / "samples.jsonl").write_bytes(whole + b"\0" * 24 + b'{"group":2}\n' * 2)
     assert (_resume(path, 2), path.read_bytes()) == (1, whole)
-
-
-@pytest.fixture(scope="module")
-def sampler(toys):
-    with Sampler(load_recipe(None, [f"model.path={toys('short')}", "data.max_length=512"])) as sampler:
-        yield sampler
 
 
 @pytest.fixture

@@ -15,8 +15,12 @@ SAMPLES = random_samples(321, lengths=(150, 65, 64, 37, 3, 2, 1))
 @cache
 def expected_pass(folder, samples=None):
     """The log-probabilities, the loss and every gradient, on the first `samples`."""
+    return reference_pass(folder, SAMPLES[:samples])
+
+
+def reference_pass(folder, batch):
     model = load_reference(folder)
-    logprobs = reference_backward(model, SAMPLES[:samples])
+    logprobs = reference_backward(model, batch)
     return arrays(plain_tensors(model, gradients=True) | {"logprobs": logprobs, "loss": -logprobs.mean()})
 
 

@@ -5,11 +5,10 @@ from functools import cache
 import pytest
 
 from mcore_rl.cli import main
-from mcore_rl.verify.reference import load_reference, plain_tensors, reference_backward
 from tests.families import FAMILIES
-from tests.helpers import arrays, assert_close, assert_identical, on_ranks, published, stored_tensors
+from tests.helpers import assert_close, assert_identical, on_ranks, published, stored_tensors
 from tests.training.ranks import build, one_pass
-from tests.training.reference import SAMPLES, random_forest
+from tests.training.reference import SAMPLES, random_forest, reference_pass
 
 BATCH = [*SAMPLES[:1], *SAMPLES[3:], *random_forest(0)[:8]]
 SHARING = "train.share_prefixes=true train.shortest_prefix=1"
@@ -40,9 +39,7 @@ LONGER = [
 
 @cache
 def expected(folder):
-    model = load_reference(folder)
-    logprobs = reference_backward(model, BATCH)
-    return arrays(plain_tensors(model, gradients=True) | {"logprobs": logprobs, "loss": -logprobs.mean()})
+    return reference_pass(folder, BATCH)
 
 
 @pytest.mark.parametrize(("model", "layout"), QUICK + [pytest.param(*case, marks=pytest.mark.full) for case in LONGER])

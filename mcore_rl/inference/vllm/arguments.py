@@ -10,6 +10,7 @@ from mcore_rl.bridges.naming import multimodal_name
 from mcore_rl.bridges.source import copy_side_files
 from mcore_rl.data.images import ImageReader
 from mcore_rl.inference.engine import EngineSpec
+from mcore_rl.utils.hugging_face import built_in_type
 
 MULTIMODAL = {"qwen3_5": "Qwen3_5ForConditionalGeneration", "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration"}
 """vLLM has these models only with a vision tower, which it can be told to leave out."""
@@ -110,7 +111,7 @@ def engine_arguments(spec: EngineSpec, folder: Path) -> dict[str, Any]:
 def _config(spec: EngineSpec) -> dict[str, Any]:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-    model, family = spec.source.model, _family(spec).replace("kimi_k2", "deepseek_v3")
+    model, family = spec.source.model, built_in_type(_family(spec))
     config = {name: value for name, value in spec.source.config.items() if name != "auto_map"}  # vLLM has its own code
     if family in MULTIMODAL and "text_config" not in config:
         config = {"text_config": config, "tie_word_embeddings": model.tied_head}
