@@ -1,5 +1,6 @@
 """transformers with fla and Liger, packed. Its weights, gradients and Adam's state are all bf16."""
 
+from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
@@ -15,30 +16,36 @@ from mcore_rl.data.sample import Sample
 
 
 class Liger:
-    def __init__(self, folder: Path, config: dict[str, Any], overrides: list[str]) -> None:
+    def __init__(self, folder: Path, config: dict[str, Any], options: Namespace) -> None:
         # flash-attn and causal-conv1d have no wheels for this torch, so torch's and fla's kernels take their places.
-        AttentionInterface.register("torch_varlen", self._attend)
         modeling_qwen3_5.causal_conv1d_fn = self._convolve
         apply_liger_kernel_to_qwen3_5()
+        self._build(config, options)
+
+    def _build(self, config: dict[str, Any], options: Namespace) -> None:
+        AttentionInterface.register("torch_varlen", self._attend)
+        self.pack, settings = options.pack, {"dtype": torch.bfloat16, "attn_implementation": "torch_varlen"}
         with torch.device("cuda"):
-            options = {"dtype": torch.bfloat16, "attn_implementation": "torch_varlen"}
-            self.model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), **options).train()
+            self.model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), **settings).train()
 
     def forward_backward(self, samples: list[Sample]) -> float:
         self.model.zero_grad()
         losses = []
-        for tokens, self._bounds, self._longest in packed(samples):
+        for tokens, self._bounds, self._longest in packed(samples, self.pack):
             starts = self._bounds[:-1].repeat_interleave(self._bounds.diff(), output_size=tokens.numel())
             positions = (torch.arange(tokens.numel(), device="cuda") - starts)[None]
             pack = {"cu_seq_lens_q": self._bounds, "cu_seq_lens_k": self._bounds}
             pack |= {"max_length_q": self._longest, "max_length_k": self._longest}
-            loss = self.model(tokens, position_ids=positions, labels=tokens, use_cache=False, **pack).loss
+            loss = self._loss(tokens, position_ids=positions, use_cache=False, **pack)
             loss.backward()
             losses.append(loss.detach())
         return torch.stack(losses).mean().item()
 
     def make_optimizer(self) -> Any:
         return torch.optim.AdamW(self.model.parameters(), 1e-5, fused=True).step
+
+    def _loss(self, tokens: torch.Tensor, **inputs: Any) -> torch.Tensor:
+        return self.model(tokens, labels=tokens, **inputs).loss
 
     def _attend(self, module: Any, *tensors: torch.Tensor, **_: Any) -> tuple[torch.Tensor, None]:
         by_token = (tensor[0].transpose(0, 1) for tensor in tensors[:3])

@@ -16,6 +16,8 @@ CONTENDERS = {
     "megatron": "stock_megatron.Packed",
     "bshd": "stock_megatron.Bshd",
     "liger": "liger.Liger",
+    "megatron-hybrid": "megatron_hybrids.Hybrids",
+    "transformers": "transformers_hybrids.Hybrids",
 }
 
 
@@ -26,7 +28,7 @@ def measure(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
 
     config = config_of(options.shape) | json.loads(options.config)
     module, name = CONTENDERS[options.contender].split(".")
-    contender = getattr(import_module(f"benchmarks.{module}"), name)(folder, config, options.overrides)
+    contender = getattr(import_module(f"benchmarks.{module}"), name)(folder, config, options)
     lengths = [options.length] if options.length else LENGTHS if GPU else [length // 64 + 2 for length in LENGTHS]
     make = partial(samples_of, vocab_size=config["vocab_size"])
     work = partial(contender.forward_backward, make(lengths))
@@ -63,6 +65,7 @@ def main() -> None:
     parser.add_argument("shape")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--pack", type=int, default=16384, help="tokens in a micro-batch")
     parser.add_argument("--length", type=int, help="one sample of this length, in place of the chats")
     parser.add_argument(
         "--variations", type=int, default=0, metavar="N", help="also half supervised, and N new batches"

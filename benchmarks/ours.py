@@ -1,21 +1,29 @@
 """This project's Trainer, as a contender."""
 
+from argparse import Namespace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
-from benchmarks.workload import PACK, RandomSource
+from benchmarks.workload import RandomSource
 from mcore_rl.data.sample import Sample
 from mcore_rl.recipe import load_recipe
 from mcore_rl.utils.logs import hush_megatron
 
 
 class Ours:
-    def __init__(self, folder: Path, config: dict[str, Any], overrides: list[str]) -> None:
+    def __init__(self, folder: Path, config: dict[str, Any], options: Namespace) -> None:
         hush_megatron()
         from mcore_rl.trainer import Trainer
 
-        recipe = load_recipe(None, [f"train.tokens_per_microbatch={PACK}", *overrides])
-        self.trainer = Trainer(recipe, RandomSource(folder, config))
+        recipe = load_recipe(None, [f"train.tokens_per_microbatch={options.pack}", *options.overrides])
+        if not options.no_step:
+            self.trainer = Trainer(recipe, RandomSource(folder, config))
+            return
+        with patch("mcore_rl.trainer.trainer.Optimizer", return_value=None):  # like the peers, it then has none
+            self.trainer = Trainer(recipe, RandomSource(folder, config))
+        self.trainer._optimizer = SimpleNamespace(zero_gradients=self.trainer._chunks[0].zero_grad_buffer)
 
     def forward_backward(self, samples: list[Sample]) -> float:
         return self.trainer.forward_backward(samples).loss

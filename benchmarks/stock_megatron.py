@@ -1,5 +1,6 @@
 """Megatron's own GPTModel on Transformer Engine, with its fusions on, under its DDP and optimizer."""
 
+from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
@@ -32,35 +33,37 @@ SAME_MEANING = {
     "moe_ffn_hidden_size": "moe_intermediate_size",
     "moe_shared_expert_intermediate_size": "shared_expert_intermediate_size",
 }
-ON = """bf16 layernorm_zero_centered_gamma qk_layernorm attention_output_gate gated_linear_unit bias_activation_fusion
-    apply_rope_fusion bias_dropout_fusion cross_entropy_loss_fusion gradient_accumulation_fusion"""
-MOE = {"moe_grouped_gemm": True, "moe_permute_fusion": True, "moe_shared_expert_gate": True, "moe_router_dtype": "fp32"}
+ON = """bf16 qk_layernorm gated_linear_unit bias_activation_fusion apply_rope_fusion bias_dropout_fusion
+    cross_entropy_loss_fusion gradient_accumulation_fusion"""
+COMMON = dict.fromkeys(ON.split(), True) | {"normalization": "RMSNorm", "activation_func": F.silu}
+COMMON |= {"add_bias_linear": False, "hidden_dropout": 0.0, "attention_dropout": 0.0, "params_dtype": torch.bfloat16}
+MOE = {"moe_grouped_gemm": True, "moe_permute_fusion": True, "moe_router_dtype": "fp32"}
 MOE |= {"moe_token_dispatcher_type": "alltoall", "moe_router_load_balancing_type": "none"}
 
 
 class Packed:
     options: dict[str, Any] = {"cross_entropy_fusion_impl": "te"}  # noqa: RUF012
 
-    def __init__(self, folder: Path, config: dict[str, Any], overrides: list[str]) -> None:
+    def __init__(self, folder: Path, config: dict[str, Any], options: Namespace) -> None:
         world.join()
         parallel_state.initialize_model_parallel(create_gloo_process_groups=False)
         tensor_parallel.model_parallel_cuda_manual_seed(0)
         weight_gradients.apply(embedding=False)  # in place of Apex, for its output layer
+        self.pack, model = options.pack, self._build(config)
+        ddp = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
+        self.model = DistributedDataParallel(model.config, ddp, model.cuda())
+
+    def _build(self, config: dict[str, Any]) -> Any:
         settings = TransformerConfig(
             **{ours: config[theirs] for ours, theirs in SAME_MEANING.items() if theirs in config},
-            **dict.fromkeys(ON.split(), True),
-            **(MOE if "num_experts" in config else {}),
-            **self.options,
+            **(MOE | {"moe_shared_expert_gate": True} if "num_experts" in config else {}),
+            **COMMON | self.options,
             experimental_attention_variant="gdn",
-            normalization="RMSNorm",
-            activation_func=F.silu,
-            add_bias_linear=False,
-            hidden_dropout=0.0,
-            attention_dropout=0.0,
-            params_dtype=torch.bfloat16,
+            layernorm_zero_centered_gamma=True,
+            attention_output_gate=True,
         )
         specs = experimental_attention_variant_module_specs
-        model = GPTModel(
+        return GPTModel(
             settings,
             specs.get_transformer_block_with_experimental_attention_variant_spec(settings),
             config["vocab_size"],
@@ -69,8 +72,6 @@ class Packed:
             rotary_percent=config["rope_parameters"]["partial_rotary_factor"],
             share_embeddings_and_output_weights=config["tie_word_embeddings"],
         )
-        options = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
-        self.model = DistributedDataParallel(settings, options, model.cuda())
 
     def forward_backward(self, samples: list[Sample]) -> float:
         self.model.zero_grad_buffer()
@@ -89,7 +90,7 @@ class Packed:
     def _batches(self, samples: list[Sample]) -> list[tuple[torch.Tensor, Any]]:
         return [
             (tokens, PackedSeqParams("thd", bounds, bounds, max_seqlen_q=longest, max_seqlen_kv=longest))
-            for tokens, bounds, longest in packed(samples)
+            for tokens, bounds, longest in packed(samples, self.pack)
         ]
 
 

@@ -7,9 +7,19 @@ import sys
 MOE = "35B-A3B-4-layers"
 CASES = {
     "2B": ["ours 2B --variations 30", "megatron 2B", "liger 2B", "bshd 2B --repeats 1"],
-    "moe": [f"ours {MOE} train.optimizer_on_host=true --no-step", f"megatron {MOE} --no-step"],
+    "moe": [f"ours {MOE} --no-step", f"megatron {MOE} --no-step"],
     "0.8B": ["ours 0.8B", "megatron 0.8B"],
-    "9B": ["ours 9B-8-layers train.optimizer_on_host=true --no-step", "megatron 9B-8-layers --no-step"],
+    "9B": ["ours 9B-8-layers --no-step", "megatron 9B-8-layers --no-step"],
+    **{
+        family: [f"ours {shape} --no-step", f"{peer} {shape} --no-step"]
+        for family, shape, peer in (
+            ("nemotron", "Nemotron-3-Nano-4B --pack 8192", "transformers"),
+            ("deepseek", "DeepSeek-V3-3-layers", "megatron-hybrid"),
+            ("kimi", "Kimi-Linear-4-layers", "megatron-hybrid"),
+            ("lfm2", "LFM2.5-350M", "transformers"),
+            ("granite", "Granite-4-H-Tiny-10-layers", "transformers"),
+        )
+    },
     "te": ["ours 2B model.backend=te", "ours 2B model.backend=te model.fp8=true"],
     "lora": ["ours 9B lora.rank=16 train.recompute=full --length 32768"],
     "long": [

@@ -35,6 +35,8 @@ SHAPES: dict[str, tuple[tuple[int, ...], dict[str, Any]]] = {
 
 def config_of(shape: str) -> dict[str, Any]:
     """The text model's config.json. `toy` and `toy-moe` are for trying a benchmark on CPU."""
+    if (published := Path(__file__).with_name("shapes") / f"{shape}.json").exists():
+        return json.loads(published.read_text())
     if shape.startswith("toy"):
         return toy_config(moe=shape == "toy-moe")["text_config"]
     sizes, others = SHAPES[shape]
@@ -58,7 +60,8 @@ class RandomSource(Source):
         device = "cuda" if torch.cuda.is_available() else "cpu"
         generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()) + start)
         values = torch.randn(stop - start, *self.naming.shapes[name][1:], generator=generator, device=device)
-        return (0.02 * values + name.endswith("linear_attn.norm.weight")).bfloat16()
+        scales = "norm" in name and (not self.model.zero_centred_norms or "linear_attn" in name)
+        return (0.02 * values + scales).bfloat16()
 
 
 def samples_of(lengths: list[int], vocab_size: int, supervised: float = 1.0, seed: int = 0) -> list[Sample]:
@@ -67,10 +70,10 @@ def samples_of(lengths: list[int], vocab_size: int, supervised: float = 1.0, see
     return [Sample(draw.integers(vocab_size, size=n), np.arange(n) > int(n * (1 - supervised))) for n in lengths]
 
 
-def packed(samples: list[Sample]) -> list[tuple[torch.Tensor, torch.Tensor, int]]:
+def packed(samples: list[Sample], size: int) -> list[tuple[torch.Tensor, torch.Tensor, int]]:
     """For a peer, the packs that the Trainer would make: tokens [1, T], boundaries, and the longest sample."""
     batches = []
-    for members in pack([len(sample) for sample in samples], PACK)[0]:
+    for members in pack([len(sample) for sample in samples], size)[0]:
         lengths = [len(samples[index]) for index in members]
         tokens = torch.from_numpy(np.concatenate([samples[index].tokens for index in members]))
         batches.append((tokens[None].cuda(), torch.tensor([0, *lengths]).cumsum(0).int().cuda(), max(lengths)))

@@ -17,8 +17,9 @@ from mcore_rl.cli import main
 from mcore_rl.distributed.launch import run_ranks
 from mcore_rl.recipe import ParallelConfig, load_recipe
 from mcore_rl.recipe.layout import resolve_layout, world_size
-from mcore_rl.toy.model import toy_config
-from tests.families import FAMILIES
+from mcore_rl.toy.model import toy_config, write_toy
+from mcore_rl.toy.shrinking import shrink
+from tests.families import COMMON, FAMILIES
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 TOLERANCE = 5e-4
@@ -49,6 +50,10 @@ CONFIGS = {
     "llama": SMALL | {"model_type": "llama", "rope_scaling": {"rope_type": "llama3", **LLAMA3}},
     **FAMILIES,
 }
+PUBLISHED_HYBRIDS = (
+    *("NVIDIA-Nemotron-3-Nano-4B-BF16", "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "Kimi-Linear-48B-A3B-Instruct"),
+    *("DeepSeek-V3", "LFM2.5-350M", "LFM2.5-8B-A1B", "granite-4.0-h-tiny"),
+)
 
 
 def shared(name):
@@ -60,6 +65,15 @@ def shared(name):
 def published(model):
     """The folder with a published model's config."""
     return shared(f"{'families' if (SHARED / 'families' / model).exists() else 'models'}/{model}")
+
+
+def with_published_heads(folder, model):
+    """Writes a toy of four layers, whose mixers have the published sizes that choose a GPU's kernels."""
+    config = json.loads((published(model) / "config.json").read_text())
+    kept = ["kv_lora_rank", "block_dim", "conv_dim", "mamba_d_head"]
+    kept += ["hidden_size"] * config["model_type"].startswith(("lfm2", "granite"))  # their heads' sizes follow from it
+    small = shrink(config, 4) | {name: config[name] for name in kept if name in config}
+    return write_toy(folder, small | {name: COMMON[name] for name in ("bos_token_id", "eos_token_id")}, noisy=True)
 
 
 def overrides(settings):

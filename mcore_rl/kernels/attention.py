@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from mcore_rl.kernels.choice import hopper, tuned
+from mcore_rl.kernels.choice import FLASH_4_HEADS, hopper, tuned
 from mcore_rl.kernels.segments import Segments
 from mcore_rl.patches.flash_attention_4 import varlen_attention
 from mcore_rl.patches.packed_batches import obstacle
@@ -23,14 +23,15 @@ def attention(
         return _dense(segments.batched(query), segments.batched(key), segments.batched(value), scale).flatten(0, 1)
     if not tuned(query) or obstacle(query.device):
         return reference(query, key, value, segments, scale)
-    if (narrow := value.shape[-1]) < key.shape[-1]:  # these kernels take one width
+    newest = hopper(query) and (key.shape[-1], value.shape[-1]) in FLASH_4_HEADS
+    if not newest and (narrow := value.shape[-1]) < key.shape[-1]:  # torch's kernel takes one width
         return attention(query, key, F.pad(value, (0, key.shape[-1] - narrow)), segments, scale)[..., :narrow]
     if max(segments.lengths) >= LONG and not segments.forks:
         with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
             return reference(query, key, value, segments, scale)
     seen, key, value = _visible(key, value, segments)
     sizes = segments.bounds, seen.bounds, max(segments.lengths), max(seen.lengths)
-    if hopper(query) and query.shape[-1] == 256:
+    if newest:
         # It would compile again for samples of one block, or for a pass without gradients.
         longest = (max(length, 256) for length in sizes[2:])
         options = {"softmax_scale": scale, "causal": True, "return_lse": True}

@@ -10,6 +10,9 @@ from packaging.version import Version
 from mcore_rl.bridges.architecture import Architecture
 from mcore_rl.errors import UserError
 
+FLASH_4_HEADS = {(64, 64), (128, 128), (192, 128), (256, 256)}
+"""The widths of keys and values at which FlashAttention 4 has been tested on Hopper."""
+
 
 def tuned(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda and tensor.dtype == torch.bfloat16
@@ -40,15 +43,19 @@ def describe_kernels(model: Architecture, device: torch.device, dtype: torch.dty
         return "Kernels: the slow torch references, as the tuned ones take bfloat16 only. Set model.dtype=bfloat16."
     chosen = {"attention": "variable-length flash attention" if layout == "packed" else "SDPA on padded batches"}
     on_hopper = torch.cuda.get_device_capability() == (9, 0)
-    if on_hopper and layout == "packed" and model.attention.head_dim == 256:
+    widths = model.attention.head_dim, model.mla.value_dim if model.mla else model.attention.head_dim
+    if on_hopper and layout == "packed" and widths in FLASH_4_HEADS:
         chosen["attention"] = "FlashAttention 4"
     if model.gdn:
         has_tilelang = bool(find_spec("tilelang")) and os.environ.get("FLA_TILELANG") != "0"
         check_delta_rule(torch.cuda.get_device_capability(), import_module("triton").__version__, has_tilelang)
         chosen["delta rule"] = "FlashQLA" if flash_qla_applies(model.gdn.key_dim, model.gdn.value_dim) else "fla"
+    if model.kda:
+        chosen["KDA"] = "fla"
+    if model.mamba:
+        chosen["Mamba-2"] = "Triton"
+    if model.gdn or model.kda or model.mamba or model.short_conv:
         chosen["convolution"] = "Triton"
-    if model.kda or model.mamba or model.short_conv:
-        chosen["recurrent layers"] = "the slow torch references"
     if model.moe:
         chosen["experts"] = "grouped matrix products"
     chosen["norms, gates and head"] = "Triton"

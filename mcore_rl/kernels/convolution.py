@@ -1,5 +1,6 @@
-"""The short causal convolution of the recurrent mixers, with SiLU, and unit length for queries and keys."""
+"""The short causal convolution of the recurrent mixers: plain, or with a bias, SiLU and unit length."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -12,17 +13,44 @@ L2_EPS = 1e-6
 
 
 def conv_silu(
-    x: torch.Tensor, weight: torch.Tensor, segments: Segments, unit_length: bool, first: int = 0
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    segments: Segments,
+    unit_length: bool,
+    first: int = 0,
+    bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """[T, H, D] from x [T, H, D] and one filter per channel: H * D rows of weight [C, ..., width], from `first`."""
-    width = weight.shape[-1]
-    return _across_forks(lambda x, roots: _within_segments(x, weight, roots, unit_length, first), x, segments, width)
+
+    def within(x: torch.Tensor, roots: Segments) -> torch.Tensor:
+        if tuned(x):
+            from mcore_rl.kernels.triton.convolution import ConvSilu
+
+            return ConvSilu.apply(x, weight, roots.offsets, L2_EPS if unit_length else None, first, bias)
+        rows = slice(first, first + x[0].numel())
+        return reference(x, weight.flatten(1)[rows], roots, unit_length, None if bias is None else bias[rows])
+
+    return _across_forks(within, x, segments, weight.shape[-1])
 
 
-def convolve(x: torch.Tensor, weight: torch.Tensor, segments: Segments) -> torch.Tensor:
-    """[T, C] in fp32, from x [T, C] and weight [C, width], with no activation."""
-    filters = weight.float()
-    return _across_forks(lambda x, roots: causal_conv(x, filters, roots), x.float(), segments, weight.shape[-1])
+def convolve(x: torch.Tensor, weight: torch.Tensor, segments: Segments, first: int = 0) -> torch.Tensor:
+    """As `conv_silu`, with no activation."""
+
+    def within(x: torch.Tensor, roots: Segments) -> torch.Tensor:
+        if tuned(x):
+            from mcore_rl.kernels.triton.convolution import ConvSilu
+
+            return ConvSilu.apply(x, weight, roots.offsets, None, first, None, False)
+        filters = weight.flatten(1).narrow(0, first, x[0].numel())
+        return causal_conv(x.flatten(1).float(), filters.float(), roots).view(x.shape).to(x.dtype)
+
+    return _across_forks(within, x, segments, weight.shape[-1])
+
+
+def as_heads(channels: int, ranks: int) -> tuple[int, int]:
+    """Returns an H and a D that suit the kernel, for channels that have no heads of their own, with H / ranks whole."""
+    size = math.gcd(128, channels // ranks)
+    return channels // size, size
 
 
 def _across_forks(
@@ -36,18 +64,11 @@ def _across_forks(
     return y.index_copy_(0, seams.tokens[seams.own], again.index_select(0, seams.own))
 
 
-def _within_segments(
-    x: torch.Tensor, weight: torch.Tensor, segments: Segments, unit_length: bool, first: int
+def reference(
+    x: torch.Tensor, weight: torch.Tensor, segments: Segments, unit_length: bool, bias: torch.Tensor | None = None
 ) -> torch.Tensor:
-    if tuned(x):
-        from mcore_rl.kernels.triton.convolution import ConvSilu
-
-        return ConvSilu.apply(x, weight, segments.offsets, L2_EPS if unit_length else None, first)
-    return reference(x, weight.flatten(1).narrow(0, first, x.shape[1] * x.shape[2]), segments, unit_length)
-
-
-def reference(x: torch.Tensor, weight: torch.Tensor, segments: Segments, unit_length: bool) -> torch.Tensor:
-    y = F.silu(causal_conv(x.flatten(1).float(), weight.float(), segments)).view(x.shape)
+    y = causal_conv(x.flatten(1).float(), weight.float(), segments)
+    y = F.silu(y if bias is None else y + bias).view(x.shape)
     if unit_length:
         y = y * torch.rsqrt(y.square().sum(-1, keepdim=True) + L2_EPS)
     return y.to(x.dtype)

@@ -85,9 +85,7 @@ def _fast(
     else:
         from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
-        options = {"cu_seqlens": bounds, "initial_state": states, "output_final_state": states is not None}
-        host_bounds = None if segments.padded else torch.from_numpy(segments.host_bounds)
-        output, last = chunk_gated_delta_rule(*inputs, **options, cu_seqlens_cpu=host_bounds)
+        output, last = chunk_gated_delta_rule(*inputs, **segments.fla_options(states))
     return output.flatten(0, 1), last
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -31,6 +31,17 @@ class Seams(NamedTuple):
     """Their places in the micro-batch."""
     own: torch.Tensor
     """Which of `tokens` are the segment's own."""
+
+
+class Chunking(NamedTuple):
+    """The segments cut into chunks of at most L tokens."""
+
+    bounds: torch.Tensor
+    """[chunks + 1]: each chunk's first token."""
+    firsts: torch.Tensor
+    """[segments + 1]: each segment's first chunk."""
+    slots: torch.Tensor
+    """[T]: each token's place, if all chunks are padded to L."""
 
 
 @dataclass(frozen=True)
@@ -117,6 +128,29 @@ class Segments:
     @cached_property
     def _seams(self) -> dict[int, Seams]:
         return {}
+
+    def chunking(self, size: int) -> Chunking:
+        if size not in self._chunkings:
+            starts, firsts = self.host_offsets % size == 0, np.cumsum([0, *-(-np.array(self.lengths) // size)])
+            bounds = np.append(np.flatnonzero(starts), len(starts))
+            slots = (starts.cumsum() - 1) * size + self.host_offsets % size
+            tables = bounds.astype(np.int32), firsts.astype(np.int32), slots
+            self._chunkings[size] = Chunking(*(to_device(table, self.device) for table in tables))
+        return self._chunkings[size]
+
+    @cached_property
+    def _chunkings(self) -> dict[int, Chunking]:
+        return {}
+
+    def fla_options(self, states: torch.Tensor | None) -> dict[str, Any]:
+        """Returns the arguments by which fla's kernels take these roots, and their first states."""
+        packed = {} if self.padded else self._fla_bounds
+        return packed | {"initial_state": states, "output_final_state": states is not None}
+
+    @cached_property
+    def _fla_bounds(self) -> dict[str, Any]:
+        """fla keeps its tables for as long as it is given the same tensors."""
+        return {"cu_seqlens": self.bounds, "cu_seqlens_cpu": torch.from_numpy(self.host_bounds)}
 
     def without_first_tokens(self) -> "Segments":
         """The same tokens, with each root's first cut off from those that follow it."""

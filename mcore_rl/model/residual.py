@@ -42,7 +42,7 @@ class MlpBlock(Mlp):
 
     def forward(self, hidden_states: torch.Tensor, **_: Any) -> tuple[torch.Tensor, None]:
         up, down = self.linear_fc1, self.linear_fc2
-        if not (self.config.gated_linear_unit and self.scale == 1 and _fused(up, down, hidden_states)):
+        if not (self.scale == 1 and _fused(up, down, hidden_states)):
             return hidden_states.add(super().forward(hidden_states)[0], alpha=self.scale), None
         from mcore_rl.kernels.hopper.mlp import FusedMlp
 

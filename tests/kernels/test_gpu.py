@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from mcore_rl.errors import UserError
-from mcore_rl.kernels import attention, convolution, delta_rule, products
+from mcore_rl.kernels import attention, convolution, delta_rule, kda, norm, products, state_space
 from mcore_rl.kernels.choice import check_delta_rule
 from mcore_rl.kernels.segments import Segments
 from mcore_rl.patches.weight_gradients import add_weight_gradient
@@ -43,6 +43,34 @@ def test_delta_rule(segments, flash_qla, heads, monkeypatch):
     query, key = (F.normalize(random(369, 16, 128), dim=-1) for _ in range(2))
     gates = -0.01 * random(369, heads).float().abs(), random(369, heads).float().sigmoid()
     assert_near(delta_rule.delta_rule, [query, key, random(369, heads, 128), *gates], segments)
+
+
+@gpu
+@both
+@pytest.mark.parametrize(("heads", "groups", "size"), [(96, 8, 80), (64, 8, 64), (48, 1, 64)])
+def test_state_space(segments, heads, groups, size):
+    """The shapes are those of Nemotron 3 Nano 4B and 30B, and of Granite 4 H Tiny."""
+    gates = random(369, heads).float().abs(), -0.02 * random(heads).float().abs(), random(heads).float()
+    inputs = [random(369, groups, 128), random(369, groups, 128), random(369, heads, size), *gates]
+    assert_near(state_space.state_space, inputs, segments)
+    shape = 369, groups, heads * size // groups
+    assert_near(norm.gated_norm, [random(*shape), random(*shape), random(heads * size)], 1e-5)
+
+
+@gpu
+@both
+def test_kda(segments):
+    query, key = (F.normalize(random(369, 32, 128), dim=-1) for _ in range(2))
+    gates = random(369, 32, 128), random(369, 32).float().sigmoid(), random(32).float() - 4, random(4096).float()
+    assert_near(kda.kda, [query, key, random(369, 32, 128), *gates], segments)
+
+
+@gpu
+@both
+@pytest.mark.parametrize(("heads", "shared", "keys", "values"), [(16, 8, 64, 64), (40, 8, 128, 128), (8, 8, 192, 128)])
+def test_attention_with_narrower_heads(segments, heads, shared, keys, values):
+    inputs = [random(369, heads, keys), random(369, shared, keys), random(369, shared, values)]
+    assert_near(attention.attention, inputs, segments)
 
 
 @gpu

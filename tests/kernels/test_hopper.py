@@ -22,12 +22,14 @@ def assert_near(tuned, reference):
 @pytest.mark.parametrize(
     ("tokens", "hidden", "width"), [(1, 256, 512), (333, 64, 72), (1001, 1024, 3584), (301, 2048, 6144)]
 )
-def test_the_mlp_block(tokens, hidden, width):
+@pytest.mark.parametrize("gated", [True, False])
+def test_the_mlp_block(tokens, hidden, width, gated):
     from mcore_rl.kernels.hopper.mlp import FusedMlp
 
-    inputs = random(tokens, 1, hidden), random(hidden) / 4, random(2 * width, hidden) / 8, random(hidden, width) / 32
+    rows, activation = (2 * width, swiglu.reference) if gated else (width, lambda x: x.relu().square())
+    inputs = random(tokens, 1, hidden), random(hidden) / 4, random(rows, hidden) / 8, random(hidden, width) / 32
     x, scale, up, down = leaves = [tensor.float().requires_grad_() for tensor in inputs]
-    expected = x + F.linear(swiglu.reference(F.linear(norm.reference(x, scale, 1e-6, True), up)), down)
+    expected = x + F.linear(activation(F.linear(norm.reference(x, scale, 1e-6, True), up)), down)
     direction = random(*x.shape)
     gradients = torch.autograd.grad(expected, leaves, direction.float())
 

@@ -1,11 +1,12 @@
 """Each Triton kernel against the torch reference, on a GPU or in Triton's interpreter. test_triton.py runs these."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
 
-from mcore_rl.kernels import convolution, decay, norm, rotary, sampling, softmax, swiglu
+from mcore_rl.kernels import convolution, decay, norm, rotary, sampling, softmax, squared_relu, state_space, swiglu
 from mcore_rl.kernels.sections import sections
 from mcore_rl.kernels.segments import Segments
 from mcore_rl.kernels.triton import convolution as fast_convolution
@@ -16,8 +17,10 @@ from mcore_rl.kernels.triton import softmax as fast_softmax
 from mcore_rl.kernels.triton.convolution import ConvSilu
 from mcore_rl.kernels.triton.decay import DecayAndBeta
 from mcore_rl.kernels.triton.gate import SigmoidGate
+from mcore_rl.kernels.triton.gated_norm import GatedNorm
 from mcore_rl.kernels.triton.norm import RmsNorm
 from mcore_rl.kernels.triton.rotary import Rotate
+from mcore_rl.kernels.triton.squared_relu import SquaredRelu
 from mcore_rl.kernels.triton.swiglu import Swiglu
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -67,6 +70,49 @@ def test_convolution_in_runs_as_long_as_a_full_packs(monkeypatch):
         sliced(249, 2, 128),
         random(256, 4),
     )
+
+
+def test_convolution_with_a_bias_or_without_silu():
+    segments, inputs = Segments((1, 3, 35, 2), DEVICE), (sliced(41, 2, 16), random(40, 1, 3), random(40))
+    assert_same(
+        lambda x, weight, bias: ConvSilu.apply(x, weight, segments.offsets, None, 8, bias),
+        lambda x, weight, bias: convolution.conv_silu(x, weight, segments, False, 8, bias),
+        *inputs,
+    )
+    assert_same(
+        lambda x, weight: ConvSilu.apply(x, weight, segments.offsets, None, 8, None, False),
+        lambda x, weight: convolution.convolve(x, weight, segments, 8),
+        *inputs[:2],
+    )
+
+
+@pytest.mark.parametrize("parents", [(), (-1, -1, 0, 1)])
+@pytest.mark.parametrize(("heads", "groups"), [(4, 2), (18, 1)])
+def test_state_space(parents, heads, groups, monkeypatch):
+    """The decay is slow enough for a state to outlast a chunk. 18 heads take two programs."""
+    segments = Segments((140, 1, 64, 3), DEVICE, parents=parents)
+
+    def run(tuned, *inputs):
+        monkeypatch.setattr(state_space, "tuned", lambda _: tuned)
+        return state_space.state_space(*inputs, segments)
+
+    gates = random(208, heads).abs(), -0.05 * random(heads).abs(), random(heads)
+    inputs = random(208, groups, 12), random(208, groups, 12), random(208, heads, 20), *gates
+    assert_same(partial(run, True), partial(run, False), *inputs)
+
+
+def test_gated_norm():
+    assert_same(
+        lambda x, weight: GatedNorm.apply(*sections(x, [(3, 24)] * 2), weight, 1e-3),
+        lambda x, weight: norm.gated_norm(*x.unflatten(1, (2, 3, 24)).unbind(1), weight, 1e-3),
+        random(7, 144),
+        random(72),
+    )
+
+
+def test_squared_relu():
+    assert_same(lambda x: SquaredRelu.apply(x, None), squared_relu.squared_relu, random(5, 1, 2500))
+    assert_same(SquaredRelu.apply, squared_relu.squared_relu, random(7, 100), random(7))
 
 
 @pytest.mark.parametrize("zero_centred", [False, True])

@@ -1,18 +1,27 @@
 """Each further family in real vLLM, against transformers."""
 
+import os
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
 import yaml
 
 from mcore_rl import Sampler, load_recipe
-from mcore_rl.inference.engine import Sampling
+from mcore_rl.bridges.formats import open_model
+from mcore_rl.run.folder import RunFolder
 from mcore_rl.toy.model import write_toy
 from mcore_rl.toy.task import LEARNER, recipes, write_task
+from mcore_rl.utils.logs import log
 from mcore_rl.verify.reference import load_reference, reference_logprobs
 from tests.families import FAMILIES
+from tests.helpers import PUBLISHED_HYBRIDS, with_published_heads
 from tests.rl.helpers import Command
+from tests.rl.test_decoding import generate
 from tests.rl.test_runs import assert_learnt
+
+STOPS = list(range(0, 256, 16))
 
 
 @pytest.mark.parametrize(
@@ -21,9 +30,10 @@ from tests.rl.test_runs import assert_learnt
 def test_vllm_samples_from_transformers_distribution(toys, model):
     recipe = load_recipe(None, [f"model.path={toys(model)}", "rollout.max_new_tokens=24", "rollout.prefix_cache=true"])
     prompts = [np.random.default_rng(size).integers(256, size=size).tolist() for size in (1, 5, 70, 150)]
-    with Sampler(recipe, context=256) as sampler:
-        wait, pool = sampler.loop.wait, sampler.pool
-        samples = [wait(pool.generate(0, prompt, Sampling(24))).to_sample(prompt) for prompt in prompts * 2]
+    with patch.object(log, "warning", side_effect=AssertionError), Sampler(recipe, context=256) as sampler:
+        # Together, and with stop tokens, so that some end amid the steps of one turn of the scheduler.
+        responses = [one for _ in range(2) for one in generate(sampler, prompts, [24] * 4, stop_tokens=STOPS)]
+    samples = [response.to_sample(prompt) for response, prompt in zip(responses, prompts * 2, strict=True)]
     with torch.no_grad():
         reference = load_reference(toys(model))
         gaps = [reference_logprobs(reference, one).numpy() - one.target_data["rollout_logprobs"] for one in samples]
@@ -41,3 +51,22 @@ def test_a_toy_learns(tmp_path, model):
     Command("sft", tmp_path / "sft.yaml").finish()
     Command("rl", tmp_path / "rl.yaml", f"algorithm.router_replay={model != 'lfm2'}").finish()
     assert max(line["rollout/logprob_diff_mean"] for line in assert_learnt(tmp_path / "rl")) < 0.05
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", PUBLISHED_HYBRIDS)
+def test_grpo_steps_on_the_gpu(tmp_path, model):
+    """vLLM starts from dummy weights, so a small gap also shows that pushes reach all that it derives from them."""
+    toy = with_published_heads(tmp_path / "toy", model)
+    (tmp_path / "rows.jsonl").write_text("".join(f'{{"prompt": "{f"Count {n}. " * 4 * n}"}}\n' for n in range(1, 9)))
+    (tmp_path / "reward.py").write_text("def score(solution_str, **_): return sum(solution_str.encode()) % 7")
+    settings = f"""model.path={toy} data.train={tmp_path}/rows.jsonl data.cache_dir={tmp_path} output={tmp_path}/run
+        reward.function={tmp_path}/reward.py:score train.steps=3 train.batch_size=4 train.lr=1e-4 data.max_length=512
+        algorithm.router_replay={bool(open_model(toy).model.moe)} rollout.max_new_tokens=80
+        rollout.max_sequences=32 rollout.gpu_memory=0.03 rollout.engine_args.kv_cache_memory_bytes=1500000000"""
+    said = Command("rl", *settings.split(), CUDA_VISIBLE_DEVICES=os.environ.get("CUDA_VISIBLE_DEVICES", "0")).finish()
+    assert "a token at a time" not in said
+    steps = RunFolder(tmp_path / "run").metrics()
+    print(gaps := [step["rollout/logprob_diff_mean"] for step in steps])
+    assert len(gaps) == 3 and max(gaps) < 0.05
+    assert all(0 < step["actor/grad_norm"] < np.inf for step in steps)

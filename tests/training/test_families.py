@@ -6,7 +6,7 @@ import pytest
 
 from mcore_rl.cli import main
 from tests.families import FAMILIES
-from tests.helpers import assert_close, assert_identical, on_ranks, published, stored_tensors
+from tests.helpers import PUBLISHED_HYBRIDS, assert_close, assert_identical, on_ranks, published, stored_tensors
 from tests.training.ranks import build, one_pass
 from tests.training.reference import SAMPLES, random_forest, reference_pass
 
@@ -67,12 +67,6 @@ def test_a_routers_bias_stays_as_it_is_and_in_fp32(toys, tmp_path):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(
-    "model",
-    [
-        *("NVIDIA-Nemotron-3-Nano-4B-BF16", "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "Kimi-Linear-48B-A3B-Instruct"),
-        *("DeepSeek-V3", "LFM2.5-350M", "LFM2.5-8B-A1B", "granite-4.0-h-tiny"),
-    ],
-)
+@pytest.mark.parametrize("model", PUBLISHED_HYBRIDS)
 def test_verify_passes_on_a_narrow_copy_of_a_published_config(model):
     assert main(["verify", str(published(model)), "parallel.tp=2", "--shrink", "--layers", "4"]) == 0

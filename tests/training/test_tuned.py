@@ -6,7 +6,7 @@ import torch
 from mcore_rl.cli import main
 from mcore_rl.toy.model import toy_config, write_toy
 from mcore_rl.verify.compare import errors
-from tests.helpers import on_ranks, overrides
+from tests.helpers import PUBLISHED_HYBRIDS, on_ranks, overrides, with_published_heads
 from tests.training.ranks import build, results_of
 from tests.training.reference import SAMPLES
 from tests.training.test_critic import with_returns
@@ -29,6 +29,12 @@ def test_layouts_equal_transformers(settings, tmp_path):
     heads = 32 if settings in ("tp=2", "cp=2") else 16  # 16 on each rank, so that FlashQLA compiles once
     experts = {"moe": True, "num_experts_per_tok": 4} if settings == "ep=2" else {}  # rounding then changes no choice
     assert main(["verify", str(model(tmp_path, heads, **experts)), *overrides(settings)]) == 0
+
+
+@pytest.mark.parametrize("settings", ["dp=1", "tp=2 cp=2"])
+@pytest.mark.parametrize("name", PUBLISHED_HYBRIDS)
+def test_the_other_hybrids_equal_transformers(name, settings, tmp_path):
+    assert main(["verify", str(with_published_heads(tmp_path, name)), *overrides(settings)]) == 0
 
 
 def second_pass(recipe):

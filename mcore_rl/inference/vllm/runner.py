@@ -28,7 +28,7 @@ if current_platform.is_cpu():
 else:
     from vllm.v1.worker.gpu_model_runner import GPUModelRunner as Base
 
-BACKENDS = ("FLASH_ATTN", "CPU_ATTN", "GDN_ATTN")
+BACKENDS = ("FLASH_ATTN", "FLASH_ATTN_MLA", "CPU_ATTN", "GDN_ATTN", "MAMBA2_ATTN", "SHORT_CONV_ATTN")
 """Those that read all that changes between decode steps from the device. Others plan each step on the host."""
 
 
@@ -148,7 +148,7 @@ class MultiStepRunner(Base):
     def _inputs(self, count: int, steps: int, slots: dict[int, np.ndarray]) -> DecodeInputs:
         arguments, tables = self._arguments, self.input_batch.block_table
         layers = {id(layer): layer for layer in self._context.attn_metadata.values()}.values()
-        attention = [layer for layer in layers if hasattr(layer, "seq_lens")]
+        attention = [getattr(layer, "decode", layer) for layer in layers if _state_blocks(layer) is None]
         for layer in attention:
             layer.max_seq_len = min(layer.max_seq_len + steps, self.max_model_len)
 
@@ -162,8 +162,15 @@ class MultiStepRunner(Base):
             feed,
             [arguments["positions"][..., :count], *distinct(layer.seq_lens[:count] for layer in attention)],
             [(tables[index].slot_mapping.gpu[:count], self._to_device(own)) for index, own in slots.items()],
-            distinct(layer.non_spec_state_indices_tensor[:count] for layer in layers if not hasattr(layer, "seq_lens")),
+            distinct(blocks[:count] for blocks in map(_state_blocks, layers) if blocks is not None),
         )
 
     def _to_device(self, values: np.ndarray) -> Tensor:
         return async_tensor_h2d(values, device=self.device)
+
+
+def _state_blocks(metadata: Any) -> Tensor | None:
+    """Returns the block [N] of each decoding request's state, if the layer is a recurrent one."""
+    if hasattr(metadata, "state_indices_tensor_d"):
+        return metadata.state_indices_tensor_d[:, 0]
+    return getattr(metadata, "non_spec_state_indices_tensor", None)

@@ -1,4 +1,4 @@
-"""Convolution, SiLU and unit length in one pass.
+"""Convolution, bias, SiLU and unit length in one pass.
 
 A program is one warp. It walks along a run of tokens of G heads with the last K in registers, so each value is read
 and written once.
@@ -51,16 +51,20 @@ def _convolve(x, window, taps, offset, K: tl.constexpr):
 
 @triton.jit(do_not_specialize=["count", "run"])
 def _forward(
-    X, W, OFFSETS, Y, count, run, token_stride, head_stride, EPS: tl.constexpr,
+    X, W, BIAS, OFFSETS, Y, count, run, token_stride, head_stride, EPS: tl.constexpr, SILU: tl.constexpr,
     H: tl.constexpr, D: tl.constexpr, K: tl.constexpr, G: tl.constexpr, WIDTH: tl.constexpr, STAGES: tl.constexpr,
     UNROLL: tl.constexpr,
 ):  # fmt: skip
     X, inside, own, first, taps, window = _start(X, W, run, token_stride, head_stride, D, K, G, WIDTH)
+    bias = 0.0 if BIAS is None else tl.load(BIAS + own, inside, 0.0).to(tl.float32)
     for step in tl.range(tl.minimum(run, count - first).to(tl.int32), num_stages=STAGES, loop_unroll_factor=UNROLL):
         token = first + step
         x = tl.load(X + token * token_stride, inside, 0.0).to(tl.float32)
         window, y = _convolve(x, window, taps, tl.load(OFFSETS + token), K)
-        y *= sigmoid(y)
+        if BIAS is not None:
+            y += bias
+        if SILU:
+            y *= sigmoid(y)
         if EPS is not None:
             y *= tl.rsqrt(_head_sums(y * y, G, WIDTH) + EPS)
         tl.store(Y + token * (H * D) + own, y, inside)
@@ -68,13 +72,15 @@ def _forward(
 
 @triton.jit(do_not_specialize=["count", "run"])
 def _backward(
-    X, W, OFFSETS, DY, DX, DW, dx_stride, count, run, token_stride, head_stride, EPS: tl.constexpr,
+    X, W, BIAS, OFFSETS, DY, DX, DW, DBIAS, dx_stride, count, run, token_stride, head_stride,
+    EPS: tl.constexpr, SILU: tl.constexpr,
     H: tl.constexpr, D: tl.constexpr, K: tl.constexpr, G: tl.constexpr, WIDTH: tl.constexpr, STAGES: tl.constexpr,
     UNROLL: tl.constexpr,
 ):  # fmt: skip
     X, inside, own, first, taps, window = _start(X, W, run, token_stride, head_stride, D, K, G, WIDTH)
+    bias = 0.0 if BIAS is None else tl.load(BIAS + own, inside, 0.0).to(tl.float32)
     zeros = tl.zeros([G * WIDTH], tl.float32)
-    grad_window, grad_taps = (zeros,) * K, (zeros,) * K
+    grad_window, grad_taps, grad_bias = (zeros,) * K, (zeros,) * K, zeros
     left = tl.minimum(run + K - 1, count - first).to(tl.int32)
     for step in tl.range(tl.minimum(run, left) + K - 1, num_stages=STAGES, loop_unroll_factor=UNROLL):
         token = first + step
@@ -82,12 +88,15 @@ def _backward(
         x = tl.load(X + token * token_stride, inside & (step < left), 0.0).to(tl.float32)
         grad_y = tl.load(DY + token * (H * D) + own, inside & (step < left), 0.0).to(tl.float32)
         window, total = _convolve(x, window, taps, offset, K)
+        if BIAS is not None:
+            total += bias
         y, slope = silu_and_slope(total)
         if EPS is not None:
             scale = tl.rsqrt(_head_sums(y * y, G, WIDTH) + EPS)
             grad_y = (grad_y - y * (scale * scale * _head_sums(grad_y * y, G, WIDTH))) * scale
-        grad_total = grad_y * slope
+        grad_total = grad_y * slope if SILU else grad_y
         counted = grad_total * (step < run)  # the tokens beyond belong to the next program
+        grad_bias += counted
         grad_seen, summed = (grad_total * taps[0],), (grad_taps[0] + counted * x,)
         for lag in tl.static_range(1, K):
             grad_seen += (tl.where(offset >= lag, grad_window[lag - 1] + grad_total * taps[lag], grad_window[lag - 1]),)
@@ -100,33 +109,46 @@ def _backward(
     for lag in tl.static_range(K):
         grad_filters = tl.where(places == K - 1 - lag, grad_taps[lag][:, None], grad_filters)
     tl.atomic_add(DW + own[:, None] * K + places, grad_filters, inside[:, None] & (places < K), sem="relaxed")
+    if BIAS is not None:
+        tl.atomic_add(DBIAS + own, grad_bias, inside, sem="relaxed")
 
 
-def _launch(kernel: Any, plan: tuple[int, ...], eps: float | None, x: torch.Tensor, *others: Any) -> None:
+def _launch(kernel: Any, plan: tuple[int, ...], ctx: Any, x: torch.Tensor, *others: Any) -> None:
     (count, heads, size), (programs, together, *loop) = x.shape, plan
     together = 1 if heads % together else together
     run = max(SHORTEST_RUN, triton.cdiv(count, max(1, programs * together // heads)))
-    sizes = heads, size, others[0].shape[-1], together, triton.next_power_of_2(size), *loop
+    sizes = heads, size, ctx.weights[0].shape[-1], together, triton.next_power_of_2(size), *loop
+    weights = (None if weight is None else weight[ctx.first :].contiguous() for weight in ctx.weights)
     kernel[triton.cdiv(count, run), heads // together](
-        x, *others, count, run, *x.stride()[:2], eps, *sizes, num_warps=1
+        x, *weights, *others, count, run, *x.stride()[:2], *ctx.settings, *sizes, num_warps=1
     )
 
 
 class ConvSilu(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: torch.Tensor, weight: torch.Tensor, offsets: torch.Tensor, eps: float | None, first: int = 0
+        ctx: Any,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        offsets: torch.Tensor,
+        eps: float | None,
+        first: int = 0,
+        bias: torch.Tensor | None = None,
+        silu: bool = True,
     ) -> torch.Tensor:
-        ctx.home, ctx.weight, ctx.eps, ctx.first = getattr(x, "gradient_home", None), weight, eps, first
+        ctx.home, ctx.weights = getattr(x, "gradient_home", None), (weight, bias)
+        ctx.first, ctx.settings = first, (eps, silu)
         x, y = dense_heads(x), x.new_empty(x.shape)
-        _launch(_forward, FORWARD, eps, x, weight[first:].contiguous(), offsets, y)
+        _launch(_forward, FORWARD, ctx, x, offsets, y)
         ctx.save_for_backward(x, offsets)
         return y
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (x, offsets), grad_y, total = ctx.saved_tensors, gradients[0].contiguous(), total_of(ctx.weight)
+        (x, offsets), grad_y, (weight, bias) = ctx.saved_tensors, gradients[0].contiguous(), ctx.weights
         grad_x = ctx.home() if ctx.home else torch.empty_like(grad_y)
-        outputs = grad_x, total[ctx.first :], grad_x.stride(0)
-        _launch(_backward, BACKWARD, ctx.eps, x, ctx.weight[ctx.first :].contiguous(), offsets, grad_y, *outputs)
-        return grad_x, reported(ctx.weight, total), None, None, None
+        total, bias_total = total_of(weight), None if bias is None else total_of(bias)
+        totals = (None if one is None else one[ctx.first :] for one in (total, bias_total))
+        _launch(_backward, BACKWARD, ctx, x, offsets, grad_y, grad_x, *totals, grad_x.stride(0))
+        grad_bias = None if bias_total is None else reported(bias, bias_total)
+        return grad_x, reported(weight, total), None, None, None, grad_bias, None

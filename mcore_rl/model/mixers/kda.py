@@ -7,14 +7,14 @@ Shapes: T tokens of the pack, H heads, D channels of a head. Queries, keys, valu
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core.transformer import MegatronModule, ModuleSpec, TransformerConfig
 
 from mcore_rl.bridges.architecture import Architecture
 from mcore_rl.kernels.convolution import conv_silu
 from mcore_rl.kernels.gate import sigmoid_gate
-from mcore_rl.kernels.kda import CHUNK, kda
+from mcore_rl.kernels.kda import kda
 from mcore_rl.kernels.norm import rms_norm
+from mcore_rl.kernels.sections import sections
 from mcore_rl.model.backends import Linears
 from mcore_rl.model.context import share, to_heads, to_tokens
 from mcore_rl.model.layers import Norm, Replicated, Weight, parameter
@@ -41,7 +41,7 @@ def multiply_adds(model: Architecture, length: int) -> int:
 def activations(model: Architecture) -> float:
     sizes = model.kda
     assert sizes is not None
-    return (40 + 4 * CHUNK + 2 * sizes.head_dim / CHUNK) * sizes.channels
+    return (18 + (128 + sizes.head_dim**2 / 64) / sizes.head_dim) * sizes.channels + model.hidden_size
 
 
 class Kda(MegatronModule):
@@ -66,18 +66,19 @@ class Kda(MegatronModule):
 
     def forward(self, hidden_states: torch.Tensor, packed_seq_params: Pack, **_: Any) -> tuple[torch.Tensor, None]:
         normed, segments, filters = self.norm(hidden_states), packed_seq_params.segments, self.conv1d()
-        *parts, beta = self.in_proj(normed)[0].squeeze(1).split(self.channels, dim=1)
+        heads = self.channels // self.dim
+        *parts, beta = sections(self.in_proj(normed)[0].squeeze(1), [*[(heads, self.dim)] * 3, (heads,)])
         for_decay, for_gate = (latent.contiguous() for latent in self.latent_proj(normed).chunk(2, dim=-1))
-        steps = F.softplus(self.decay_proj(for_decay)[0].squeeze(1).float() + self.dt_bias)
-        log_decay = -share(self.A_log.flatten(), self.tp).float().exp()[:, None] * self._heads(steps)
 
         def convolved(number: int) -> torch.Tensor:
-            x = to_heads(self._heads(parts[number]), self.cp)
+            x = to_heads(parts[number], self.cp)
             first = number * self.channels + self.cp.rank() * x.shape[1] * self.dim
             return conv_silu(x, filters, segments, number < 2, first)
 
-        gates = to_heads(log_decay, self.cp), to_heads(beta.float().sigmoid(), self.cp)
-        mixed = to_tokens(kda(convolved(0), convolved(1), convolved(2), *gates, segments), self.cp)
+        gate, beta = self._heads(self.decay_proj(for_decay)[0].squeeze(1)), beta.float().sigmoid()
+        gates = to_heads(gate, self.cp), to_heads(beta, self.cp)
+        weights = share(share(self.A_log.flatten(), self.tp), self.cp), share(self.dt_bias, self.cp)
+        mixed = to_tokens(kda(convolved(0), convolved(1), convolved(2), *gates, *weights, segments), self.cp)
         mixed = rms_norm(mixed, self.out_norm(), self.config.layernorm_epsilon)
         gated = sigmoid_gate(mixed, self._heads(self.gate_proj(for_gate)[0].squeeze(1)))
         return hidden_states + self.out_proj(gated.flatten(1).unsqueeze(1))[0], None

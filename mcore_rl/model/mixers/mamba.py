@@ -5,6 +5,7 @@ gate z and the input x, each [T, H, D], B and C, each [T, G, N], and the time st
 """
 
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -13,7 +14,9 @@ from megatron.core import tensor_parallel
 from megatron.core.transformer import MegatronModule, ModuleSpec, TransformerConfig
 
 from mcore_rl.bridges.architecture import Architecture
-from mcore_rl.kernels.convolution import convolve
+from mcore_rl.kernels.convolution import as_heads, conv_silu
+from mcore_rl.kernels.norm import gated_norm
+from mcore_rl.kernels.sections import sections
 from mcore_rl.kernels.segments import Segments
 from mcore_rl.kernels.state_space import state_space
 from mcore_rl.model.backends import Linears
@@ -43,7 +46,7 @@ def multiply_adds(model: Architecture, length: int) -> int:
 def activations(model: Architecture) -> float:
     sizes = model.mamba
     assert sizes is not None
-    return (30 + sizes.state_dim / 32) * sizes.channels + 8 * sizes.heads * sizes.state_dim
+    return 5 * sizes.channels + 4 * sizes.state_channels + 12 * sizes.heads
 
 
 class Mamba(MegatronModule):
@@ -72,36 +75,40 @@ class Mamba(MegatronModule):
         return around(self.in_proj, mix, self.out_proj, hidden_states, self.scale), None
 
     def _mix(self, segments: Segments, projected: torch.Tensor) -> torch.Tensor:
-        def convolved(part: torch.Tensor, filters: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
-            summed = convolve(to_heads(part, self.cp), share(filters, self.cp), segments) + share(bias, self.cp)
-            return F.silu(summed).to(part.dtype)
+        def convolved(part: torch.Tensor, start: int) -> torch.Tensor:
+            part = to_heads(part, self.cp)
+            return conv_silu(part, filters, segments, False, start + self.cp.rank() * part[0].numel(), bias).flatten(1)
 
-        z, *parts, steps = projected.split(self.sections, dim=1)
-        filters, biases = (weight.split(self.convolved) for weight in (self.conv1d().flatten(1), self.conv_bias()))
-        x, b, c = map(convolved, parts, filters, biases)
-        x, steps = (
-            x.unflatten(1, (-1, self.sizes.head_dim)),
-            to_heads(F.softplus(steps.float() + self.dt_bias), self.cp),
-        )
-        log_decay = -share(self.A_log, self.cp).float().exp() * steps
-        y = state_space(self._by_group(c), self._by_group(b), x * steps[..., None], log_decay, segments)
-        y = (y + x * share(self.D, self.cp)[:, None]).to(z.dtype)
-        return self._gated_norm(to_tokens(y, self.cp), z)
+        filters, bias, channels = self.conv1d(), self.conv_bias(), self.sections[0]
+        groups, split = divmod(self.sizes.groups, self.tp.size())
+        shapes = [as_heads(size, self.cp.size()) for size in self.convolved]
+        normed = (channels,) if split else (groups, channels // groups)
+        z, *parts, steps = sections(projected, [normed, *shapes, (self.sections[-1],)])
+        x, b, c = map(convolved, parts, accumulate(self.convolved, initial=0))
+        steps = to_heads(F.softplus(steps.float() + self.dt_bias), self.cp)
+        weights = -share(self.A_log, self.cp).float().exp(), share(self.D, self.cp)
+        x = x.unflatten(1, (-1, self.sizes.head_dim))
+        y = to_tokens(state_space(self._by_group(c), self._by_group(b), x, steps, *weights, segments), self.cp)
+        if split:
+            return self._norm_across_ranks(y, z)
+        return gated_norm(y.reshape(z.shape), z, self.out_norm(), self.config.layernorm_epsilon).flatten(1)
 
     def _by_group(self, channels: torch.Tensor) -> torch.Tensor:
         """Returns B or C for this rank's heads. Where a group lies on several ranks, they exchange its channels."""
         if self.sizes.groups % (self.tp.size() * self.cp.size()) == 0:
             return channels.unflatten(1, (-1, self.sizes.state_dim))
         whole = all_channels(all_channels(channels, self.cp), self.tp)
-        return whole.unflatten(1, (-1, self.sizes.state_dim)).index_select(1, share(self.groups, self.cp))
+        groups = share(self.groups, self.cp)
+        if self.tp.size() * self.cp.size() % self.sizes.groups == 0:
+            groups = groups[:1]  # all its heads have the same
+        return whole.unflatten(1, (-1, self.sizes.state_dim)).index_select(1, groups)
 
-    def _gated_norm(self, y: torch.Tensor, z: torch.Tensor) -> torch.Tensor:
-        """The gate comes first, and the norm is over all heads of a group."""
+    def _norm_across_ranks(self, y: torch.Tensor, z: torch.Tensor) -> torch.Tensor:
+        """Does what `gated_norm` does, where a group's heads lie on several TP ranks."""
         gated = y.float() * F.silu(z.float()).view(y.shape)
         squares = gated.new_zeros(len(y), self.sizes.groups).index_add(1, self.groups, gated.square().sum(-1))
-        if self.sizes.groups % self.tp.size():
-            summed = tensor_parallel.reduce_from_tensor_model_parallel_region(squares, group=self.tp)
-            squares = tensor_parallel.copy_to_tensor_model_parallel_region(summed, group=self.tp)
+        summed = tensor_parallel.reduce_from_tensor_model_parallel_region(squares, group=self.tp)
+        squares = tensor_parallel.copy_to_tensor_model_parallel_region(summed, group=self.tp)
         means = squares.index_select(1, self.groups) * (self.sizes.groups / self.sizes.channels)
         normed = gated * torch.rsqrt(means + self.config.layernorm_epsilon)[..., None]
         return (normed.flatten(1) * self.out_norm()).to(z.dtype)

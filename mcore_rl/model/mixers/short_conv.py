@@ -7,10 +7,10 @@ import torch
 from megatron.core.transformer import MegatronModule, ModuleSpec, TransformerConfig
 
 from mcore_rl.bridges.architecture import Architecture
-from mcore_rl.kernels.convolution import convolve
+from mcore_rl.kernels.convolution import as_heads, convolve
 from mcore_rl.kernels.segments import Segments
 from mcore_rl.model.backends import Linears
-from mcore_rl.model.context import share, to_heads, to_tokens
+from mcore_rl.model.context import to_heads, to_tokens
 from mcore_rl.model.layers import Weight, parameter
 from mcore_rl.model.pack import Pack
 from mcore_rl.model.residual import around
@@ -31,7 +31,7 @@ def multiply_adds(model: Architecture, length: int) -> int:
 
 
 def activations(model: Architecture) -> float:
-    return model.hidden_size * (5 + 2 * model.short_conv)
+    return 6 * model.hidden_size
 
 
 class ShortConv(MegatronModule):
@@ -49,6 +49,7 @@ class ShortConv(MegatronModule):
         return around(self.in_proj, mix, self.out_proj, hidden_states), None
 
     def _mix(self, segments: Segments, projected: torch.Tensor) -> torch.Tensor:
-        b, c, x = projected.chunk(3, dim=1)
-        convolved = convolve(to_heads(b * x, self.cp), share(self.conv1d().flatten(1), self.cp), segments)
-        return c * to_tokens(convolved.to(x.dtype), self.cp)
+        b, c, x = projected.unflatten(1, (3, *as_heads(projected.shape[1] // 3, self.cp.size()))).unbind(1)
+        gated = to_heads(b * x, self.cp)
+        convolved = convolve(gated, self.conv1d(), segments, self.cp.rank() * gated[0].numel())
+        return (c * to_tokens(convolved, self.cp)).flatten(1)

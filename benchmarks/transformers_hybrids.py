@@ -1,0 +1,59 @@
+"""transformers' Nemotron-H, Granite 4 H and LFM2, packed, with the fastest kernels that need nothing built.
+
+mamba_ssm, causal-conv1d and flash-attn have no wheels for this torch, so fla's and torch's kernels take their places.
+Liger has no patch for these models: its norm and head are put in by hand, and torch.compile fuses the activations.
+"""
+
+import sys
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from fla.modules.convolution import causal_conv1d
+from fla.ops.common import chunk_o
+from fla.ops.simple_gla import chunk_simple_gla
+from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy, liger_rms_norm
+
+from benchmarks.liger import Liger
+
+COMPILED = ("MLP", "RMSNormGated")
+
+
+class Hybrids(Liger):
+    def __init__(self, folder: Path, config: dict[str, Any], options: Namespace) -> None:
+        self._build(config, options)
+        modelling: Any = sys.modules[type(self.model).__module__]
+        modelling.causal_conv1d_fn, modelling.mamba2_chunk_scan = self._convolve, self._scan
+        # fla refuses this Triton on Hopper, for a fault that these shapes do not show.
+        chunk_o.TRITON_ABOVE_3_7_1 = True
+        if config["model_type"] == "lfm2":  # the only one that rotates
+            modelling.apply_rotary_pos_emb = torch.compile(modelling.apply_rotary_pos_emb, dynamic=True)
+        for kind in {type(module) for module in self.model.modules()}:
+            if kind.__name__.endswith("RMSNorm"):
+                kind.forward = lambda norm, x: liger_rms_norm(x, norm.weight, norm.variance_epsilon, in_place=False)
+            elif kind.__name__.endswith(COMPILED):
+                kind.forward = torch.compile(kind.forward, dynamic=True)
+
+    def _loss(self, tokens: torch.Tensor, **inputs: Any) -> torch.Tensor:
+        hidden = self.model.model(tokens, **inputs).last_hidden_state[0]
+        return liger_fused_linear_cross_entropy(hidden, self.model.lm_head.weight, tokens[0].roll(-1))
+
+    def _convolve(
+        self, x: torch.Tensor, weight: torch.Tensor, bias: Any, activation: str | None = None, **_: Any
+    ) -> torch.Tensor:
+        return causal_conv1d(x.mT, weight, bias, activation=activation, cu_seqlens=self._bounds)[0].mT
+
+    def _scan(self, x: torch.Tensor, *tensors: torch.Tensor, D: torch.Tensor, dt_bias: torch.Tensor, **_: Any) -> Any:
+        inputs = _as_linear_attention(x, *tensors, dt_bias)
+        return torch.addcmul(chunk_simple_gla(*inputs, scale=1.0, cu_seqlens=self._bounds)[0], x, D[:, None])
+
+
+@torch.compile(dynamic=True)
+def _as_linear_attention(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Returns queries, keys, values and the decay's logarithm."""
+    x, dt, rate, b, c, bias = tensors
+    steps = F.softplus(dt.float() + bias)
+    query, key = (one.repeat_interleave(x.shape[2] // b.shape[2], dim=2) for one in (c, b))
+    return query, key, (x * steps[..., None]).to(x.dtype), steps * rate
