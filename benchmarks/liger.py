@@ -31,7 +31,8 @@ class Liger:
     def forward_backward(self, samples: list[Sample]) -> float:
         self.model.zero_grad()
         losses = []
-        for tokens, self._bounds, self._longest in packed(samples, self.pack):
+        for batch in packed(samples, self.pack):
+            tokens, self._bounds, self._longest = batch
             starts = self._bounds[:-1].repeat_interleave(self._bounds.diff(), output_size=tokens.numel())
             positions = (torch.arange(tokens.numel(), device="cuda") - starts)[None]
             pack = {"cu_seq_lens_q": self._bounds, "cu_seq_lens_k": self._bounds}

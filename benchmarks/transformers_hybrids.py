@@ -26,7 +26,7 @@ class Hybrids(Liger):
         self._build(config, options)
         modelling: Any = sys.modules[type(self.model).__module__]
         modelling.causal_conv1d_fn, modelling.mamba2_chunk_scan = self._convolve, self._scan
-        # fla refuses this Triton on Hopper, for a fault that these shapes do not show.
+        # fla refuses this Triton on Hopper, for a fault in gradients at some widths. Only its time counts here.
         chunk_o.TRITON_ABOVE_3_7_1 = True
         if config["model_type"] == "lfm2":  # the only one that rotates
             modelling.apply_rotary_pos_emb = torch.compile(modelling.apply_rotary_pos_emb, dynamic=True)

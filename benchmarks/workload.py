@@ -17,7 +17,6 @@ from mcore_rl.data.packer import pack
 from mcore_rl.data.sample import Sample
 from mcore_rl.toy.model import toy_config
 
-PACK = 16384
 LENGTHS: list[int] = json.loads(Path(__file__).with_name("chat_lengths.json").read_text())
 _KEYS = ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "linear_num_value_heads")
 _EXPERTS = {"num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512}
