@@ -169,9 +169,15 @@ class Architecture:
     gated_mlp: bool = True
     """SwiGLU, or else squared ReLU."""
     multipliers: Multipliers = Multipliers()
+    mtp_names: tuple[tuple[str, str], ...] = ()
+    """Prefixes of the MTP head's plain names, each with its published one. The first that fits counts."""
 
     def flops(self, lengths: list[int]) -> int:
         return moved("Architecture.flops")(self, lengths)
+
+    @property
+    def mtp_mixer(self) -> str:
+        return "mla" if self.mla else "attention"
 
     @property
     def layers(self) -> list[Layer]:

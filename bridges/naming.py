@@ -41,6 +41,14 @@ def multimodal_name(name: str) -> str:
     return re.sub(r"^model\.", "model.language_model.", name)
 
 
+def spellings(name: str, model: Architecture) -> list[str]:
+    """Returns the names under which a tensor may be stored, the published one first."""
+    for plain, published in model.mtp_names:
+        if name.startswith(plain):
+            return [published + name.removeprefix(plain)]
+    return family_of(model.model_type).spellings(name)
+
+
 def match_names(model: Architecture, stored: Mapping[str, Spec], origin: str) -> Naming:
     """Account for every tensor on both sides. One that is missing, misshapen or unknown is an error."""
     family = family_of(model.model_type)
@@ -90,7 +98,7 @@ def _options(name: str, shape: Shape, model: Architecture) -> Iterator[tuple[Pla
             start = (2 * expert + (kind == "up")) * size
             forms.append((f"{module}.gate_up_proj", start, (model.moe.experts, 2 * shape[0], *shape[1:])))
     for form, start, whole in forms:
-        for spelling in (*family_of(model.model_type).spellings(form), form, multimodal_name(form)):
+        for spelling in (*spellings(form, model), form, multimodal_name(form)):
             yield Place(spelling, start), whole
 
 

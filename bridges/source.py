@@ -20,7 +20,7 @@ from mcore_rl.bridges.errors import BridgeError
 from mcore_rl.bridges.families import family_of, read_architecture
 from mcore_rl.bridges.families.blocks import EMBEDDING, mtp
 from mcore_rl.bridges.locate import COMPANION, SIDE_FILES, read_json, write_json
-from mcore_rl.bridges.naming import Place, find_place, match_names
+from mcore_rl.bridges.naming import Place, find_place, match_names, spellings
 from mcore_rl.bridges.rules import Rule, Shape, plain_shapes, replicated, tensor
 from mcore_rl.bridges.tensor_files import BUCKET_BYTES, DTYPES, FP8, Spec, TensorReader, TensorWriter
 
@@ -59,7 +59,8 @@ class Source(ABC):
 
     def has(self, part: str) -> bool:
         """`part` is VISION or MTP, either of which a model may lack."""
-        return any(name.startswith(part) for name in self.naming.stored)
+        projection = spellings(f"{part}fc.weight", self.model)[0]  # DeepSeek stores its head among the layers
+        return projection in self.naming.stored or any(name.startswith(part) for name in self.naming.stored)
 
     def tensors_of(self, part: str) -> dict[str, tuple[Place, Shape]]:
         """By plain name."""

@@ -41,7 +41,8 @@ FAMILIES = {
     "nemotron-latent": NEMOTRON_MOE
     | {"num_hidden_layers": 5, "hybrid_override_pattern": "ME*-E", "moe_latent_size": 32},
     "deepseek": DEEPSEEK
-    | {"q_lora_rank": 40, "n_group": 4, "topk_group": 2, "rope_scaling": YARN, "n_shared_experts": 1},
+    | {"q_lora_rank": 40, "n_group": 4, "topk_group": 2, "rope_scaling": YARN, "n_shared_experts": 1}
+    | {"num_nextn_predict_layers": 1},
     "moonlight": DEEPSEEK | {"q_lora_rank": None, "n_group": 1, "topk_group": 1, "n_shared_experts": 2},
     "kimi": KIMI | {"num_hidden_layers": 4, "linear_attn_config": KDA},
     "lfm2": LFM2 | LFM2_DENSE | {"model_type": "lfm2", "architectures": ["Lfm2ForCausalLM"]},

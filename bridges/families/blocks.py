@@ -104,7 +104,7 @@ def mtp(model: Architecture) -> list[Rule]:
     rules += [replicated(DRAFTER + name, tensor(f"mtp.{name}", hidden)) for name in norms]
     for layer in range(model.mtp_layers):
         at = f"{DRAFTER}stack.layers.{2 * layer}.self_attention"
-        rules += MIXERS["attention"].rules(at, f"mtp.layers.{layer}", model, Names())
+        rules += MIXERS[model.mtp_mixer].rules(at, f"mtp.layers.{layer}", model, Names())
         rules += feed_forward(f"{DRAFTER}stack.layers.{2 * layer + 1}", f"mtp.layers.{layer}", model)
     return [*rules, replicated(f"{DRAFTER}stack.final_norm.weight", tensor("mtp.norm.weight", hidden))]
 

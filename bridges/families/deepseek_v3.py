@@ -12,6 +12,14 @@ from mcore_rl.bridges.rules import Rule
 
 MODEL_TYPES: tuple[str, ...] = ("deepseek_v3", "kimi_k2")
 NAMES = Names(shared_expert="mlp.shared_experts")
+MTP_NAMES = {
+    "fc.": "eh_proj.",
+    "pre_fc_norm_embedding.": "enorm.",
+    "pre_fc_norm_hidden.": "hnorm.",
+    "norm.": "shared_head.norm.",
+    "layers.0.mlp.shared_expert.": "mlp.shared_experts.",
+    "layers.0.": "",
+}
 
 
 def architecture(config: dict[str, Any]) -> Architecture:
@@ -38,6 +46,8 @@ def architecture(config: dict[str, Any]) -> Architecture:
         mla=mla,
         feed_forwards=settings.dense_first(config.get("first_k_dense_replace", 3), layers),
         dense_width=size(config, "intermediate_size"),
+        mtp_layers=config.get("num_nextn_predict_layers") or 0,
+        mtp_names=tuple((f"mtp.{plain}", f"model.layers.{layers}.{own}") for plain, own in MTP_NAMES.items()),
     )
 
 

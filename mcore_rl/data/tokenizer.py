@@ -1,5 +1,6 @@
 """Loading a model's tokenizer so that it gives the ids of its tokenizer.json."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,15 @@ from mcore_rl.bridges.locate import LFS_REMEDY, is_lfs_pointer
 from mcore_rl.data.problems import printable
 from mcore_rl.errors import UserError
 
-TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
-PROBE = "It's 12345 cafe\u0301s,  \n\n\tก่อนที่ हिन्दी 日本語 ﬁn?!\r\n"
+TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model", "tiktoken.model")
+_UPPER, _LOWER = (rf"[{case}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for case in (r"\p{Lu}\p{Lt}", r"\p{Ll}"))
+KIMI_RULE = (
+    rf"\p{{Han}}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    rf"|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+"""How Kimi's and Moonlight's tiktoken.model splits text. It is published only in their tokenizer's code."""
+PROBE = "It's 12345 cafe\u0301s,  \n\n\tก่อนที่ हिन्दी 日本語 camelCase ﬁn?!\r\n"
 """Split rules and normalisers differ in how they treat these."""
 
 
@@ -20,10 +28,12 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
         raise UserError(f"{folder} has no tokenizer. Copy the model's tokenizer.json and tokenizer_config.json there.")
     if is_lfs_pointer(files[0]):
         raise UserError(f"{files[0]} {LFS_REMEDY}")
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+    os.environ.setdefault("TIKTOKEN_CACHE_DIR", "")  # or tiktoken keeps a local file by its path, changed or not
+    kind: Any = PreTrainedTokenizerFast if (folder / "tiktoken.model").is_file() else AutoTokenizer
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, local_files_only=True)
+        tokenizer = kind.from_pretrained(folder, trust_remote_code=trust_remote_code, local_files_only=True)
     except Exception as error:  # tokenizers raises plain Exception
         cause = printable(" ".join(str(error).split()))
         hint = " To allow that, set model.trust_remote_code=true." if "trust_remote_code" in cause else ""
@@ -45,7 +55,7 @@ def restore_published(tokenizer: Any, folder: Path) -> bool:
         published = Tokenizer.from_file(str(folder / "tokenizer.json"))
         for part in ("normalizer", "pre_tokenizer", "model", "decoder"):
             setattr(backend, part, getattr(published, part))
-    elif rule := tokenizer.init_kwargs.get("pretokenize_regex"):
+    elif rule := KIMI_RULE if (folder / "tiktoken.model").is_file() else tokenizer.init_kwargs.get("pretokenize_regex"):
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(rule), "isolated"), to_bytes])
     return _pieces(backend) != before

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from mcore_rl.bridges.families.blocks import mtp_tensors
 from mcore_rl.bridges.lora import Lora, kind_of
+from mcore_rl.bridges.naming import spellings
 from mcore_rl.bridges.rules import Rule
 from mcore_rl.bridges.source import MTP, Source
 from mcore_rl.errors import UserError
@@ -28,4 +29,5 @@ def require_mtp(source: Source, key: str) -> None:
     if source.model.mtp_layers > 1:
         raise UserError(f"{key} needs an MTP head of one layer, but this one has {source.model.mtp_layers}.")
     if missing := [name for name in mtp_tensors(source.model) if name not in source.tensors_of(MTP)]:
-        raise UserError(f"{key} is set, but the MTP head in {source.folder} lacks {missing[0]}.")
+        name = spellings(missing[0], source.model)[0]
+        raise UserError(f"{key} is set, but the MTP head in {source.folder} lacks {name}.")

@@ -56,7 +56,7 @@ def _stage(recipe: Recipe, model: Architecture, stage: int, tokens: int) -> Esti
 
     on_host, recompute = recipe.train.optimizer_on_host, recipe.train.recompute
     blocks = [kind for layer, kind in model.blocks if layer in places]
-    blocks += ["attention", model.layers[-1].feed_forward] * (last and recipe.train.mtp_loss > 0)
+    blocks += [model.mtp_mixer, model.layers[-1].feed_forward] * (last and recipe.train.mtp_loss > 0)
     kept, working, inputs = _activations(recipe, model, blocks, tokens / parallel.cp, last)
     # A pipeline's early stages hold the activations of several micro-batches.
     in_flight = parallel.pp - stage if parallel.vpp == 1 else parallel.pp + (parallel.pp - 1 - 2 * stage) / parallel.vpp

@@ -145,10 +145,7 @@ class Conversation:
         text, calls = self._parser.calls(message["content"])
         if not calls or not all(isinstance(call, Call) for call in calls):
             return message
-        return message | {
-            "content": text,
-            "tool_calls": [{"type": "function", "function": vars(call)} for call in calls],
-        }
+        return message | {"content": text, "tool_calls": [call.as_openai() for call in calls if isinstance(call, Call)]}
 
     def _render(self, messages: list[dict[str, Any]]) -> str:
         return self._renderer.render(messages, self._tools, self._thinking, prompt=True)

@@ -37,6 +37,12 @@ MAX_OPEN_TAGS = 256
 class Call:
     name: str
     arguments: dict[str, Any]
+    id: str | None = None
+    """Only if the model wrote one, as Kimi does. Its template repeats it in front of the result."""
+
+    def as_openai(self) -> dict[str, Any]:
+        call = {"type": "function", "function": {"name": self.name, "arguments": self.arguments}}
+        return call | ({"id": self.id} if self.id else {})
 
 
 @dataclass
@@ -77,15 +83,17 @@ class TurnParser:
         found = self._tools.extract_tool_calls(text, self._request)
         if not found.tools_called:  # a server would return it as an answer, but the model learns more from being told
             return text, [Malformed("it does not have the form that the system prompt shows")] * ("<tool_call>" in text)
-        return found.content or "", [self._read(call.function) for call in found.tool_calls]
+        return found.content or "", [
+            self._read(call.function, call.id if call.id in text else None) for call in found.tool_calls
+        ]
 
-    def _read(self, function: Any) -> Call | Malformed:
+    def _read(self, function: Any, id: str | None) -> Call | Malformed:
         with suppress(ValueError, RecursionError):
             arguments = json.loads(function.arguments)
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
             if isinstance(arguments, dict):
                 schema = self._schemas.get(function.name, {})
-                return Call(function.name, {key: _typed(key, value, schema) for key, value in arguments.items()})
+                return Call(function.name, {key: _typed(key, value, schema) for key, value in arguments.items()}, id)
         return Malformed("its arguments are not an object")
 
 

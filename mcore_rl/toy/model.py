@@ -90,6 +90,8 @@ def write_random_model(
             _add_noise(name, tensor)
     if not config["model_type"].startswith("qwen3"):
         tensors = _as_published(model, tensors)
+    if config.get("num_nextn_predict_layers") and "kv_lora_rank" in config:
+        tensors |= _mtp_layer(tensors, config["num_hidden_layers"], seed)
     precise = ("A_log", "linear_attn.norm.weight", *ROUTER_BIASES)
     stored = {
         name: t.detach().to(torch.float32 if name.endswith(precise) else dtype).contiguous()
@@ -158,6 +160,18 @@ def _mtp_head(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         f"mtp.{norm}.weight": torch.zeros(hidden) for norm in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
     }
     return _experts_one_by_one(head | {"mtp.fc.weight": 0.02 * torch.randn(hidden, 2 * hidden)})
+
+
+def _mtp_layer(tensors: dict[str, torch.Tensor], number: int, seed: int) -> dict[str, torch.Tensor]:
+    """DeepSeek's head is stored as one more layer, with copies of the embedding and the output layer."""
+    last, embedding = f"model.layers.{number - 1}.", tensors["model.embed_tokens.weight"]
+    head = {name.removeprefix(last): tensor for name, tensor in tensors.items() if name.startswith(last)}
+    head |= {"embed_tokens.weight": embedding, "shared_head.head.weight": tensors.get("lm_head.weight", embedding)}
+    hidden, random = embedding.shape[1], torch.Generator(embedding.device).manual_seed(seed)
+    head["eh_proj.weight"] = torch.randn(hidden, 2 * hidden, generator=random) * (2 * hidden) ** -0.5
+    for norm in ("enorm", "hnorm", "shared_head.norm"):
+        head[f"{norm}.weight"] = 1 + 0.1 * torch.randn(hidden, generator=random)
+    return {f"model.layers.{number}.{name}": tensor.clone() for name, tensor in head.items()}
 
 
 def _experts_one_by_one(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -52,6 +52,7 @@ def _tokenizer(source: Source, renderer: Renderer) -> dict[str, str]:
     path = source.folder / "tokenizer_config.json"
     special = {name: token for name, token in renderer.tokenizer.special_tokens_map.items() if isinstance(token, str)}
     settings = special | (read_json(path) if path.exists() else {}) | {"tokenizer_class": "PreTrainedTokenizerFast"}
+    settings.pop("auto_map", None)  # it would name the class again
     files = {path.name: _json(settings)}
     if not (source.folder / "tokenizer.json").exists():
         files["tokenizer.json"] = renderer.tokenizer.backend_tokenizer.to_str()

@@ -1,4 +1,4 @@
-"""The torch references of GDN's two stateful operations, against hand calculations and a token-by-token loop."""
+"""The torch references of the stateful operations, against hand calculations and a token-by-token loop."""
 
 import pytest
 import torch
@@ -6,7 +6,9 @@ import torch.nn.functional as F
 
 from mcore_rl.kernels.convolution import causal_conv
 from mcore_rl.kernels.delta_rule import delta_rule
+from mcore_rl.kernels.kda import kda
 from mcore_rl.kernels.segments import Segments
+from mcore_rl.kernels.state_space import state_space
 
 
 def segments(*lengths):
@@ -18,6 +20,16 @@ def test_the_state_lasts_as_long_as_its_sample(lengths, expected):
     ones, values = torch.ones(2, 1, 1), torch.tensor([2.0, 0.0]).view(2, 1, 1)
     output = delta_rule(ones, ones, values, torch.zeros(2, 1), torch.full((2, 1), 0.5), segments(*lengths))
     assert output.flatten().tolist() == expected
+
+
+@pytest.mark.parametrize(("lengths", "carried"), [((1, 1), 0), ((2,), 1)])
+def test_mambas_and_kdas_states_last_as_long_as_their_sample(lengths, carried):
+    """Each halves its state at every token. KDA's second token then overwrites half of what is left."""
+    ones, values, one = torch.ones(2, 1, 1), torch.tensor([2.0, 0.0]).view(2, 1, 1), torch.ones(1)
+    output = state_space(ones, ones, values, ones[:, 0], (one / 2).log(), 3 * one, segments(*lengths))
+    assert output.flatten().tolist() == pytest.approx([2 + 6, carried])
+    output = kda(ones, ones, values, 0 * ones, ones[:, 0] / 2, 0 * one, 0 * one, segments(*lengths))
+    assert output.flatten().tolist() == pytest.approx([1, carried / 4])
 
 
 def token_by_token(query, key, value, log_decay, beta):

@@ -40,8 +40,10 @@ def test_vllm_samples_from_transformers_distribution(toys, model):
     assert np.abs(np.concatenate(gaps)).mean() < 0.04
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("model", ["nemotron-moe", "deepseek", "kimi", "lfm2", "granite-moe"])
+@pytest.mark.parametrize(
+    "model",
+    ["lfm2", *(pytest.param(m, marks=pytest.mark.full) for m in ("nemotron-moe", "deepseek", "kimi", "granite-moe"))],
+)
 def test_a_toy_learns(tmp_path, model):
     """The demo's task, with router replay where there are experts."""
     write_task(tmp_path)
@@ -54,18 +56,21 @@ def test_a_toy_learns(tmp_path, model):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("model", PUBLISHED_HYBRIDS)
-def test_grpo_steps_on_the_gpu(tmp_path, model):
+@pytest.mark.parametrize(("model", "drafts"), [*((model, 0) for model in PUBLISHED_HYBRIDS), ("DeepSeek-V3", 1)])
+def test_grpo_steps_on_the_gpu(tmp_path, model, drafts):
     """vLLM starts from dummy weights, so a small gap also shows that pushes reach all that it derives from them."""
     toy = with_published_heads(tmp_path / "toy", model)
     (tmp_path / "rows.jsonl").write_text("".join(f'{{"prompt": "{f"Count {n}. " * 4 * n}"}}\n' for n in range(1, 9)))
     (tmp_path / "reward.py").write_text("def score(solution_str, **_): return sum(solution_str.encode()) % 7")
     settings = f"""model.path={toy} data.train={tmp_path}/rows.jsonl data.cache_dir={tmp_path} output={tmp_path}/run
         reward.function={tmp_path}/reward.py:score train.steps=3 train.batch_size=4 train.lr=1e-4 data.max_length=512
-        algorithm.router_replay={bool(open_model(toy).model.moe)} rollout.max_new_tokens=80
+        algorithm.router_replay={bool(open_model(toy).model.moe) and not drafts} rollout.max_new_tokens=80
+        rollout.draft_tokens={drafts} train.mtp_loss={drafts}
         rollout.max_sequences=32 rollout.gpu_memory=0.03 rollout.engine_args.kv_cache_memory_bytes=1500000000"""
-    said = Command("rl", *settings.split(), CUDA_VISIBLE_DEVICES=os.environ.get("CUDA_VISIBLE_DEVICES", "0")).finish()
-    assert "a token at a time" not in said
+    (tmp_path / "rl.yaml").write_text("{}")
+    gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+    run = Command("rl", tmp_path / "rl.yaml", *settings.split(), CUDA_VISIBLE_DEVICES=gpus).finish()
+    assert ("a token at a time" in run.output) == bool(drafts)
     steps = RunFolder(tmp_path / "run").metrics()
     print(gaps := [step["rollout/logprob_diff_mean"] for step in steps])
     assert len(gaps) == 3 and max(gaps) < 0.05

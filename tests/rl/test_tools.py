@@ -12,6 +12,7 @@ import pytest
 from aiohttp import web
 from PIL import Image
 
+from mcore_rl.data.messages import read_messages
 from mcore_rl.data.renderer import Renderer
 from mcore_rl.errors import UserError
 from mcore_rl.recipe import load_recipe
@@ -93,6 +94,30 @@ def test_each_familys_template_gets_the_parser_that_reads_its_calls(renderer, te
     chat = [{"role": "user", "content": "Lodgings?"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
     text = tokenizer.apply_chat_template(chat, tokenize=False).rpartition("Lodgings?")[2]
     assert TurnParser(tokenizer, RolloutConfig(), [schema]).calls(text)[1] == [Call("book", arguments)]
+
+
+KIMI_CALL = """<|tool_calls_section_begin|><|tool_call_begin|>functions.calculator:0<|tool_call_argument_begin|>
+{"expression": "6*7"}<|tool_call_end|><|tool_calls_section_end|>"""
+DEEPSEEK_CALL = """<|tool calls begin|><|tool call begin|>calculator<|tool sep|>"""
+DEEPSEEK_CALL += """{"expression":"6*7"}<|tool call end|><|tool calls end|>"""
+
+
+@pytest.mark.parametrize(
+    ("text", "extra"),
+    [
+        (KIMI_CALL, {"tool_call_id": "functions.calculator:0"}),
+        (DEEPSEEK_CALL.replace("|", "\uff5c").replace(" ", "\u2581"), {}),
+    ],
+    ids=["kimi", "deepseek-v3.1"],
+)
+def test_calls_in_kimis_and_deepseeks_forms_are_answered(renderer, text, extra):
+    tokenizer, tool = deepcopy(renderer.tokenizer), FunctionTool(calculator)
+    tokenizer.chat_template = text  # only its marks count
+    tokenizer.add_tokens(re.findall(r"<[^<>]*>", text))
+    toolbox = Toolbox([tool], RolloutConfig(), TurnParser(tokenizer, RolloutConfig(), [tool.schema]))
+    asyncio.run(toolbox.reset(prompt()))
+    replies = asyncio.run(toolbox.step(text)).messages
+    assert read_messages(replies) == [{"role": "tool", "content": "42"} | extra]
 
 
 class Colour(Enum):

@@ -1,9 +1,11 @@
 """Each further family against transformers. Its batch is a forest, so shared prefixes are tested on every layout."""
 
+import shutil
 from functools import cache
 
 import pytest
 
+from mcore_rl.bridges.locate import write_json
 from mcore_rl.cli import main
 from tests.families import FAMILIES
 from tests.helpers import PUBLISHED_HYBRIDS, assert_close, assert_identical, on_ranks, published, stored_tensors
@@ -29,8 +31,8 @@ LONGER = [
     ("nemotron-latent", "tp=2 etp=2 train.recompute=selective"),
     ("deepseek", "cp=2 train.recompute=selective"),
     ("moonlight", "tp=2 etp=2 data.layout=padded"),
-    ("kimi", "ep=2"),
-    ("lfm2", "tp=4 sp=false"),
+    ("kimi", "ep=2 data.layout=padded"),
+    ("lfm2", "tp=4 sp=false data.layout=padded"),
     ("lfm2-moe", "tp=2 ep=2"),
     ("granite", "tp=4 sp=false"),
     ("granite-moe", "ep=2 etp=2"),
@@ -64,6 +66,19 @@ def test_a_routers_bias_stays_as_it_is_and_in_fp32(toys, tmp_path):
     before, after = stored_tensors(toys("deepseek")), stored_tensors(tmp_path / "out")
     assert_identical(*({name: tensors[name] for name in pushed} for tensors in (after, before)))
     assert not after["model.layers.1.mlp.gate.weight"].equal(before["model.layers.1.mlp.gate.weight"])
+
+
+@pytest.mark.parametrize("model", [pytest.param(m, marks=[pytest.mark.full] * (m != "kimi")) for m in FAMILIES])
+def test_a_bf16_run_at_rate_0_returns_every_bit(toys, run, model):
+    """The decay rates and the routers' biases are stored in fp32, and DeepSeek's MTP head is only carried."""
+    assert run.train(f"tp=2 model.path={toys(model)} model.dtype=bfloat16 train.lr=0 train.steps=1") == 0
+    assert_identical(stored_tensors(run.output / "hf"), stored_tensors(toys(model)))
+
+
+def test_kimi_k2_is_deepseek_under_another_name(toys, tmp_path):
+    folder = shutil.copytree(toys("moonlight"), tmp_path / "k2")
+    write_json(folder / "config.json", FAMILIES["moonlight"] | {"model_type": "kimi_k2"})
+    assert main(["verify", str(folder), "--layers", "2"]) == 0
 
 
 @pytest.mark.full

@@ -1,6 +1,7 @@
 """The MTP head, against one put together from transformers' modules."""
 
 import copy
+import json
 import shutil
 from dataclasses import replace
 from functools import cache
@@ -162,3 +163,50 @@ def test_qwen3_nexts_head_is_found_though_its_config_does_not_mention_it(run, tm
     assert all(
         not exported[name].equal(head[name]) for name in ("mtp.fc.weight", "mtp.layers.0.self_attn.q_proj.weight")
     )
+
+
+def deepseeks_pass(folder, scratch):
+    """The head's layer and last norm are loaded as a model of one layer, and the rest is written out."""
+    model, at = load_reference(folder), "model.layers.4."
+    own = {name.removeprefix(at): t.float() for name, t in stored_tensors(folder).items() if name.startswith(at)}
+    outer = {"shared_head.norm": "model.norm", "shared_head.head": "lm_head", "embed_tokens": "model.embed_tokens"}
+    names = {"eh_proj": "fc", "enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden"}
+    joining = {f"mtp.{plain}.weight": own.pop(f"{name}.weight").requires_grad_() for name, plain in names.items()}
+    layer = {f"{plain}.weight": own.pop(f"{name}.weight") for name, plain in outer.items()}
+    save_file(layer | {f"model.layers.0.{name}": t for name, t in own.items()}, scratch / "model.safetensors")
+    config = CONFIGS["deepseek"] | {"num_hidden_layers": 1, "first_k_dense_replace": 0}
+    (scratch / "config.json").write_text(json.dumps(config))
+    head, (projection, *norms) = load_reference(scratch), joining.values()
+
+    def losses(sample):
+        tokens = torch.from_numpy(sample.tokens)[None]
+        parts = model.model.embed_tokens(tokens[:, 1:-1]), model.model(tokens).last_hidden_state[:, :-2]
+        joined = torch.cat([F.rms_norm(x, [64], norm, 1e-6) for x, norm in zip(parts, norms, strict=True)], -1)
+        logits = model.lm_head(head.model(inputs_embeds=joined @ projection.T).last_hidden_state)
+        return F.cross_entropy(logits[0], tokens[0, 2:], reduction="none")[sample.loss_mask[2:]]
+
+    mtp_loss = WEIGHT * torch.cat([losses(sample) for sample in SAMPLES if len(sample) > 2]).mean()
+    loss = -torch.cat([reference_logprobs(model, sample) for sample in SAMPLES]).mean()
+    (loss + mtp_loss).backward()
+    gradients = plain_tensors(model, gradients=True) | {name: weight.grad for name, weight in joining.items()}
+    for name, gradient in plain_tensors(head, gradients=True).items():
+        if name.startswith(("model.layers.", "model.norm")):
+            gradients[name.replace("model.", "mtp.").replace("shared_experts", "shared_expert")] = gradient
+    norm = torch.cat([gradient.flatten() for gradient in gradients.values()]).norm()
+    return arrays(gradients | {"loss": loss, "mtp_loss": mtp_loss, "norm": norm})
+
+
+@pytest.mark.parametrize("layout", ["tp=2 ep=2", pytest.param("pp=2 cp=2", marks=pytest.mark.full)])
+def test_deepseeks_head_equals_the_reference(toys, tmp_path, layout):
+    results = on_ranks(one_step, toys("deepseek"), f"{layout} train.mtp_loss={WEIGHT} output={tmp_path}/saved")
+    assert_close(results, deepseeks_pass(toys("deepseek"), tmp_path))
+
+
+def test_deepseeks_head_is_exported_under_its_published_names(toys, run, tmp_path):
+    assert run.train(f"model.path={toys('deepseek')} train.mtp_loss=0.5 train.steps=2 ep=2") == 0
+    before, after = stored_tensors(toys("deepseek")), stored_tensors(run.output / "hf")
+    assert after.keys() == before.keys()
+    kept = [name for name in before if ".layers.4." in name and before[name].float().equal(after[name].float())]
+    assert sorted(name.split(".")[-2] for name in kept) == ["embed_tokens", "gate", "head"]  # the gate's bias
+    assert main(["convert", str(run.output / "checkpoints/step-2"), str(tmp_path / "converted")]) == 0
+    assert_identical(stored_tensors(tmp_path / "converted"), after)

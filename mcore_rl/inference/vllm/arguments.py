@@ -3,10 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from mcore_rl.bridges.families import family_of
 from mcore_rl.bridges.locate import write_json
 from mcore_rl.bridges.mixers import is_recurrent
-from mcore_rl.bridges.naming import multimodal_name
+from mcore_rl.bridges.naming import multimodal_name, spellings
 from mcore_rl.bridges.source import copy_side_files
 from mcore_rl.data.images import ImageReader
 from mcore_rl.inference.engine import EngineSpec
@@ -35,8 +34,7 @@ def renamed(spec: EngineSpec) -> dict[str, str]:
     """Returns vLLM's name for each tensor whose plain name it would not know."""
     if _family(spec) in MULTIMODAL:
         return {name: multimodal_name(name) for name in spec.shapes if not name.startswith("model.visual.")}
-    family = family_of(spec.source.model.model_type)
-    return {name: published for name in spec.shapes if (published := family.spellings(name)[0]) != name}
+    return {name: published for name in spec.shapes if (published := spellings(name, spec.source.model)[0]) != name}
 
 
 def obstacle(spec: EngineSpec) -> str | None:

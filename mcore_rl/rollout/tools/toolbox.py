@@ -59,6 +59,9 @@ class Toolbox(Environment):
         for result in results:
             counts.update(result.counts)
         messages = [{"role": "tool", "content": cut(result.content)} for result in results]
+        for message, call in zip(messages, calls, strict=True):
+            if isinstance(call, Call) and call.id:
+                message["tool_call_id"] = call.id
         return Step(messages, sum(result.reward for result in results), dict(counts))
 
     async def _answer(self, call: Call | Malformed) -> Result:
