@@ -12,17 +12,16 @@ from pathlib import Path
 from typing import Any
 
 from mcore_rl.bridges.architecture import Architecture
-from mcore_rl.bridges.mixers import MIXERS, mixers_of
+from mcore_rl.bridges.mixers import MIXERS
 from mcore_rl.inference.engine import EngineSpec
 from mcore_rl.inference.layout import stages
 from mcore_rl.inference.vllm.arguments import engine_arguments
+from mcore_rl.inference.vllm.pages import page_of
 from mcore_rl.planning.memory import GIB
 from mcore_rl.planning.parameters import served_parameters
 
 OUTSIDE_TORCH = GIB
 """What the engine's worker sets aside for CUDA graphs, kernels and libraries."""
-BLOCK_STEP = 16
-"""A block's tokens are a multiple of this."""
 LOGIT_BYTES = 14
 """Sampling holds the logits in bf16, and in fp32 their copy, the probabilities and the noise."""
 
@@ -73,9 +72,7 @@ def estimate_engine(spec: EngineSpec, gpu_bytes: float) -> EngineEstimate:
     arguments, model = engine_arguments(text_only, Path()), spec.source.model
     tp, drafts = spec.config.tp, spec.config.draft_tokens
     kv_heads = max(1, model.attention.kv_heads // tp)  # above their number, ranks hold copies
-    token_bytes, state_bytes = _cache_bytes(model, tp, drafts, arguments)
-    # Pages are all of one size, so a block gets as many tokens as it takes to cover a state, which is then padded.
-    block_tokens = BLOCK_STEP * max(1, math.ceil(state_bytes / (BLOCK_STEP * token_bytes)))
+    block_tokens, token_bytes = page_of(spec, arguments)
     recurrent = [MIXERS[mixer].RECURRENT if mixer else None for mixer in model.mixers] + [False] * bool(drafts)
     kv_groups, state_groups = _groups(recurrent)
     working = _working_bytes(model, tp, arguments) + OUTSIDE_TORCH
@@ -106,14 +103,6 @@ def estimate_engine(spec: EngineSpec, gpu_bytes: float) -> EngineEstimate:
         )
 
     return min(map(stage, stages(model, spec.config.pp)), key=lambda one: (one.blocks, -one.gpu["weights"]))
-
-
-def _cache_bytes(model: Architecture, tp: int, drafts: int, arguments: dict[str, Any]) -> tuple[int, int]:
-    """Returns what a rank keeps of a token in an attention layer, and of a sequence in a recurrent one."""
-    values = {mixer.RECURRENT: mixer.cache_values(model, tp, drafts) for mixer in mixers_of(model)}
-    keys, (convolved, state) = values.get(False, (1, 0))[0], values.get(True, (0, 0))
-    state_width = 4 if arguments.get("mamba_ssm_cache_dtype") == "float32" else 2
-    return keys * (1 if "fp8" in arguments.get("kv_cache_dtype", "") else 2), 2 * convolved + state_width * state
 
 
 def _groups(recurrent: Sequence[bool | None]) -> list[list[list[int]]]:

@@ -21,6 +21,7 @@ from tests.rl.helpers import Command
 from tests.rl.test_decoding import generate
 from tests.rl.test_runs import assert_learnt
 
+WITH_EXPERTS = ("nemotron-moe", "deepseek", "kimi", "granite-moe")
 STOPS = list(range(0, 256, 16))
 
 
@@ -40,10 +41,17 @@ def test_vllm_samples_from_transformers_distribution(toys, model):
     assert np.abs(np.concatenate(gaps)).mean() < 0.04
 
 
-@pytest.mark.parametrize(
-    "model",
-    ["lfm2", *(pytest.param(m, marks=pytest.mark.full) for m in ("nemotron-moe", "deepseek", "kimi", "granite-moe"))],
-)
+@pytest.mark.full
+def test_a_block_of_the_prefix_cache_may_be_longer_than_a_usual_step(tmp_path):
+    """One state of Nemotron 3 Nano 30B is as large as the keys and values of some 2,000 tokens."""
+    toy = with_published_heads(tmp_path, "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16")
+    with Sampler(load_recipe(None, [f"model.path={toy}", "rollout.prefix_cache=true"]), context=4096) as sampler:
+        first, second = (generate(sampler, [[5] * 2300], [2], temperature=0)[0] for _ in range(2))
+    assert second.cached_tokens > 2000
+    np.testing.assert_allclose(second.logprobs, first.logprobs, atol=0.05)
+
+
+@pytest.mark.parametrize("model", ["lfm2", *(pytest.param(name, marks=pytest.mark.full) for name in WITH_EXPERTS)])
 def test_a_toy_learns(tmp_path, model):
     """The demo's task, with router replay where there are experts."""
     write_task(tmp_path)

@@ -9,6 +9,7 @@ from mcore_rl.bridges.naming import multimodal_name, spellings
 from mcore_rl.bridges.source import copy_side_files
 from mcore_rl.data.images import ImageReader
 from mcore_rl.inference.engine import EngineSpec
+from mcore_rl.inference.vllm.pages import page_of
 from mcore_rl.utils.hugging_face import built_in_type
 
 MULTIMODAL = {"qwen3_5": "Qwen3_5ForConditionalGeneration", "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration"}
@@ -73,7 +74,11 @@ def engine_arguments(spec: EngineSpec, folder: Path) -> dict[str, Any]:
     }
     if recurrent:
         arguments |= {"mamba_ssm_cache_dtype": "float32", "gdn_prefill_backend": "triton"}
-        arguments |= {"mamba_cache_mode": "align"} if spec.prefix_cache else {}
+    if recurrent and spec.prefix_cache:
+        # A prompt then advances by whole blocks, and one of them has to fit in a step beside the decoding requests.
+        least = page_of(spec, arguments | config.engine_args).tokens + config.max_sequences
+        budget = max(least, arguments["max_num_batched_tokens"])
+        arguments |= {"mamba_cache_mode": "align", "max_num_batched_tokens": budget}
     if config.ranks > 1:
         arguments["distributed_executor_backend"] = "mp"
     if config.pp > 1:
