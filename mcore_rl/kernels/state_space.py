@@ -32,7 +32,7 @@ def _fast(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     from mcore_rl.kernels.triton.state_space import CHUNK, StateSpace
 
-    chunking, gates = segments.chunking(CHUNK), torch.stack(inputs[3:])
+    chunking, gates = segments.chunking(CHUNK), torch.stack([*inputs[3:]])
     padded = gates.new_zeros(2, (len(chunking.bounds) - 1) * CHUNK, len(skip)).index_copy_(1, chunking.slots, gates)
     log_decay, steps = padded.unflatten(1, (-1, CHUNK))
     return StateSpace.apply(chunking, states, *inputs[:3], skip, log_decay.cumsum(1).mT, steps.mT)

@@ -216,7 +216,7 @@ class StateSpace(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[torch.Tensor | None, ...]:
         c, b, x, skip, decay, steps, first = ctx.saved_tensors
-        grad_y, grad_last = (None if one is None else one.contiguous() for one in gradients)
+        grad_y, grad_last = gradients[0].contiguous(), None if first is None else gradients[1].contiguous()
         launch, grad_x = _Launcher(b, x, (decay, steps), ctx.chunking), torch.empty_like(x)
         grad_decay, grad_steps, grad_skip, from_start, to_end = decay.new_empty(5, *decay.shape)
         grad_kept, grad_scores = decay.new_empty(decay.shape[:2]), x.new_empty(len(decay), launch.parts, CHUNK, CHUNK)
