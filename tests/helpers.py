@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from mcore_rl.bridges.families import read_architecture
 from mcore_rl.bridges.locate import config_folder
@@ -73,7 +73,12 @@ def with_published_heads(folder, model):
     kept = ["kv_lora_rank", "block_dim", "conv_dim", "mamba_d_head"]
     kept += ["hidden_size"] * config["model_type"].startswith(("lfm2", "granite"))  # their heads' sizes follow from it
     small = shrink(config, 4) | {name: config[name] for name in kept if name in config}
-    return write_toy(folder, small | {name: COMMON[name] for name in ("bos_token_id", "eos_token_id")}, noisy=True)
+    write_toy(folder, small | {name: COMMON[name] for name in ("bos_token_id", "eos_token_id")}, noisy=True)
+    tensors = {name: tensor.clone() for name, tensor in stored_tensors(folder).items()}
+    for name in tensors.keys() & {"model.norm.weight", "model.embedding_norm.weight"}:
+        tensors[name][::2] *= -1  # or a tied head would only repeat its input
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
 
 
 def overrides(settings):
