@@ -32,6 +32,8 @@ def run(model: str, overrides: list[str], layers: int | None = None, shrink: boo
     layers = min(layers, depth) if layers else None
     if shrink:
         config = shrinking.shrink(config, layers or 8, experts=max(16, recipe.parallel.ep))
+        if recipe.model.dtype == "bfloat16":  # where a changed choice would outweigh the errors that we look for
+            shrinking.choose_every_expert(config)
     architecture = read_architecture(config)
     parallel = resolve_layout(recipe.parallel, replace(architecture, mixers=architecture.mixers[:layers]))
 

@@ -41,6 +41,14 @@ def shrink(config: dict[str, Any], layers: int = 8, experts: int = 16, vocab_siz
     return config
 
 
+def choose_every_expert(config: dict[str, Any]) -> None:
+    """Changes a config so that rounding cannot send a token to other experts."""
+    text, moe = config.get("text_config", config), read_architecture(config).moe
+    if moe:
+        text |= {name: moe.experts for name in ("num_experts_per_tok", "num_experts_per_token") if name in text}
+        text |= {"topk_group": moe.groups} if moe.groups > 1 else {}
+
+
 def keep_layers(text: dict[str, Any], numbers: Sequence[int]) -> None:
     """Changes a text model's config to one of these layers, whichever keys its family lists their kinds under."""
     text["num_hidden_layers"] = len(numbers)

@@ -3,8 +3,10 @@
 import pytest
 import torch
 
+from mcore_rl.bridges.locate import read_json, write_json
 from mcore_rl.cli import main
 from mcore_rl.toy.model import toy_config, write_toy
+from mcore_rl.toy.shrinking import choose_every_expert
 from mcore_rl.verify.compare import errors
 from tests.helpers import PUBLISHED_HYBRIDS, on_ranks, overrides, with_published_heads
 from tests.training.ranks import build, results_of
@@ -34,7 +36,9 @@ def test_layouts_equal_transformers(settings, tmp_path):
 @pytest.mark.parametrize("settings", ["dp=1", "tp=2 cp=2"])
 @pytest.mark.parametrize("name", PUBLISHED_HYBRIDS)
 def test_the_other_hybrids_equal_transformers(name, settings, tmp_path):
-    assert main(["verify", str(with_published_heads(tmp_path, name)), *overrides(settings)]) == 0
+    choose_every_expert(config := read_json(with_published_heads(tmp_path, name) / "config.json"))
+    write_json(tmp_path / "config.json", config)
+    assert main(["verify", str(tmp_path), *overrides(settings)]) == 0
 
 
 def second_pass(recipe):
