@@ -5,7 +5,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from mcore_rl.kernels.choice import tuned
+from mcore_rl.kernels.choice import hopper, tuned
+from mcore_rl.patches.weight_gradients import already_added
 
 
 def grouped_linear(x: torch.Tensor, weight: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
@@ -24,14 +25,42 @@ class _Grouped(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-        ctx.save_for_backward(x, weight, ends)
+        ctx.save_for_backward(x, ends)
+        ctx.weight = weight
         return F.grouped_mm(x, weight.mT, offs=ends)
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None, None]:
-        (x, weight, ends), grad_y = ctx.saved_tensors, gradients[0].contiguous()
-        grad_weight = F.grouped_mm(grad_y.T, x, offs=ends) if ctx.needs_input_grad[1] else None
-        return F.grouped_mm(grad_y, weight, offs=ends), grad_weight, None
+        (x, ends), weight, grad_y = ctx.saved_tensors, ctx.weight, gradients[0].contiguous()
+        grad_x = F.grouped_mm(grad_y, weight, offs=ends)
+        if not ctx.needs_input_grad[1]:
+            return grad_x, None, None
+        if not (hopper(x) and hasattr(weight, "main_grad")):
+            return grad_x, F.grouped_mm(grad_y.T, x, offs=ends), None
+        from mcore_rl.kernels.hopper.products import add_expert_gradients
+
+        add_expert_gradients(x, grad_y, weight.main_grad, F.pad(ends, (1, 0)))
+        return grad_x, already_added(weight), None
+
+
+def precise_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """[T, out] in fp32, as a router with a bias needs: its choices hang on small differences."""
+    return _Precise.apply(x, weight) if tuned(x) else F.linear(x.float(), weight.float())
+
+
+class _Precise(torch.autograd.Function):
+    """Products of bf16 values are exact in fp32, so tensor cores give what converting the factors would."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(x, weight)
+        return torch.mm(x, weight.T, out_dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        x, weight = ctx.saved_tensors
+        grad_y = gradients[0].to(x.dtype)
+        return grad_y @ weight, grad_y.T @ x
 
 
 class Spread(torch.autograd.Function):
@@ -53,6 +82,10 @@ class Collect(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, tokens: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
         ctx.save_for_backward(tokens, rows)
+        if tuned(x):
+            from mcore_rl.kernels.triton.rows import sum_rows
+
+            return sum_rows(x, rows)
         return F.embedding_bag(rows, x, mode="sum")
 
     @staticmethod

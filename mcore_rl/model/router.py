@@ -9,6 +9,7 @@ from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from megatron.core.transformer.moe.router import Router
 
 from mcore_rl.bridges.architecture import Architecture
+from mcore_rl.kernels.products import precise_linear
 from mcore_rl.model.context import share
 from mcore_rl.model.layers import parameter, scaled
 from mcore_rl.model.pack import Balance, Pack
@@ -32,10 +33,8 @@ class TopKRouter(Router):
         replayed = packed_seq_params.routes
         if replayed is not None:  # Megatron counts mixers and MLPs as layers, from 1
             replayed = share(share(replayed[:, self.blocks[self.layer_number - 1].layer], self.cp_group), self.tp_group)
-        dtype = torch.float32 if self.moe.sigmoid else hidden.dtype
-        probabilities, weights, chosen = self.routing(
-            F.linear(hidden.squeeze(1).to(dtype), self.weight.to(dtype)), replayed
-        )
+        linear = precise_linear if self.moe.sigmoid else F.linear
+        probabilities, weights, chosen = self.routing(linear(hidden.squeeze(1), self.weight), replayed)
         if balance := packed_seq_params.balance:
             loss = self._balance_loss(probabilities, chosen, balance)
             balance.losses[self.layer_number] = loss.detach()

@@ -117,6 +117,13 @@ def test_experts_of_which_some_get_no_token():
 
 
 @gpu
+def test_a_routers_logits_are_not_rounded():
+    x, weight = random(333, 512), random(64, 512)
+    torch.testing.assert_close(products.precise_linear(x, weight), x.float() @ weight.float().T, rtol=1e-4, atol=1e-3)
+    assert_near(products.precise_linear, [x, weight])
+
+
+@gpu
 def test_weight_gradients_are_not_rounded():
     inputs, grad_output, total = random(333, 64), random(333, 32), torch.ones(32, 64, device="cuda")
     add_weight_gradient(inputs, grad_output, total)

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from mcore_rl.kernels import norm, swiglu
+from mcore_rl.kernels import norm, products, swiglu
 from mcore_rl.kernels.logits import Powers
 from tests.kernels.test_gpu import random
 
@@ -112,3 +112,15 @@ import vllm
 assert vllm.__version__
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@hopper
+@pytest.mark.parametrize(("outputs", "inputs"), [(24, 64), (2048, 2304), (1856, 200)])
+def test_experts_add_their_gradients_to_ddps_buffer(outputs, inputs):
+    """Some get no token, and no count is a multiple of a tile's."""
+    counts = [0, 3, 0, 200, 1, 77, 0]
+    x, weight, grad_y = random(281, inputs), random(7, outputs, inputs).requires_grad_(), random(281, outputs)
+    weight.main_grad = torch.ones(weight.shape, device="cuda")
+    products.grouped_linear(x, weight, torch.tensor(counts)).backward(grad_y)
+    expected = [1 + a.double().T @ b.double() for a, b in zip(grad_y.split(counts), x.split(counts), strict=True)]
+    torch.testing.assert_close(weight.main_grad.double(), torch.stack(expected), rtol=1e-4, atol=1e-3)

@@ -6,7 +6,18 @@ from functools import partial
 import pytest
 import torch
 
-from mcore_rl.kernels import convolution, decay, norm, rotary, sampling, softmax, squared_relu, state_space, swiglu
+from mcore_rl.kernels import (
+    convolution,
+    decay,
+    latent,
+    norm,
+    rotary,
+    sampling,
+    softmax,
+    squared_relu,
+    state_space,
+    swiglu,
+)
 from mcore_rl.kernels.sections import sections
 from mcore_rl.kernels.segments import Segments
 from mcore_rl.kernels.triton import convolution as fast_convolution
@@ -18,8 +29,10 @@ from mcore_rl.kernels.triton.convolution import ConvSilu
 from mcore_rl.kernels.triton.decay import DecayAndBeta
 from mcore_rl.kernels.triton.gate import SigmoidGate
 from mcore_rl.kernels.triton.gated_norm import GatedNorm
+from mcore_rl.kernels.triton.latent import KeysAndValues, RotateTail
 from mcore_rl.kernels.triton.norm import RmsNorm
 from mcore_rl.kernels.triton.rotary import Rotate
+from mcore_rl.kernels.triton.rows import sum_rows
 from mcore_rl.kernels.triton.squared_relu import SquaredRelu
 from mcore_rl.kernels.triton.swiglu import Swiglu
 
@@ -108,6 +121,29 @@ def test_gated_norm():
         random(7, 144),
         random(72),
     )
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize(("heads", "pairs"), [(1, 16), (19, 6)])
+def test_latent_attentions_queries_and_keys(interleaved, heads, pairs):
+    angles = random(5, pairs)
+    tables = angles.cos(), angles.sin(), interleaved
+    assert_same(
+        lambda x: 2 * RotateTail.apply(2 * x, *tables),  # the products give it tensors of its own to overwrite
+        lambda x: 4 * latent.rotate_tail(x, *tables),
+        random(5, heads, 32),
+    )
+    assert_same(
+        lambda *inputs: torch.cat(KeysAndValues.apply(*inputs, 24), -1),
+        lambda *inputs: torch.cat(latent.keys_and_values(*inputs, 24), -1),
+        random(5, heads, 44),
+        random(5, 1, 2 * pairs),
+    )
+
+
+def test_the_sum_of_a_tokens_rows():
+    x, rows = random(15, 1100), torch.randperm(15, device=DEVICE).view(5, 3)
+    torch.testing.assert_close(sum_rows(x, rows), x[rows].sum(1))
 
 
 def test_squared_relu():

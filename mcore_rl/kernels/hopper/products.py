@@ -37,6 +37,13 @@ def add_weight_gradient(
     gemm_tuned.fn(_rows(by_output).T, _rows(inputs), total, add_to_output=True, config=tile)
 
 
+def add_expert_gradients(
+    inputs: torch.Tensor, grad_output: torch.Tensor, total: torch.Tensor, bounds: torch.Tensor
+) -> None:
+    """`total` is [E, out, in], and `bounds` [E + 1] are the experts' first rows. An expert's sum is a short one."""
+    gemm_tuned.fn(grad_output.T, _rows(inputs), total, cu_seqlens_k=bounds, add_to_output=True, config=FORWARD)
+
+
 @cache
 def _best_fit(rows: int, columns: int, processors: int) -> GemmConfig:
     """A weight has few tiles, so it matters how many SMs idle during the last of them."""

@@ -11,7 +11,7 @@ from megatron.core.transformer import MegatronModule, ModuleSpec, TransformerCon
 
 from mcore_rl.bridges.architecture import Architecture
 from mcore_rl.kernels.attention import attention
-from mcore_rl.kernels.rotary import rotate
+from mcore_rl.kernels.latent import keys_and_values, rotate_tail
 from mcore_rl.model.backends import Linears
 from mcore_rl.model.context import share, to_heads, to_tokens
 from mcore_rl.model.layers import Norm, Replicated
@@ -75,11 +75,10 @@ class LatentAttention(MegatronModule):
             queries = self.linear_q_proj(normed)[0]
         latent, shared_key = self.linear_kv_down_proj(normed).split([sizes.kv_rank, sizes.shared_dim], dim=-1)
         expanded = self.linear_kv_up_proj(self.kv_layernorm(latent.contiguous()))[0]
-        query, shared_query = queries.view(len(queries), self.heads, -1).split([self.own_dim, sizes.shared_dim], dim=-1)
-        key, value = expanded.view(len(queries), self.heads, -1).split([self.own_dim, sizes.value_dim], dim=-1)
-        shared_key = self._rotated(self._for_own_heads(shared_key.contiguous()), pack)
-        query = torch.cat([query, self._rotated(shared_query, pack)], dim=-1)
-        key = torch.cat([key, shared_key.expand(-1, self.heads, -1)], dim=-1)
+        angles = share(pack.cos, self.cp), share(pack.sin, self.cp), sizes.interleaved
+        query = rotate_tail(queries.view(len(queries), self.heads, -1), *angles)
+        shared_key = rotate_tail(self._for_own_heads(shared_key.contiguous()), *angles)
+        key, value = keys_and_values(expanded.view(len(queries), self.heads, -1), shared_key, self.own_dim)
         query, key, value = (to_heads(x, self.cp) for x in (query, key, value))
         mixed = to_tokens(attention(query, key, value, pack.segments, self.scale), self.cp)
         return hidden_states + self.linear_proj(mixed.flatten(1).unsqueeze(1))[0], None
@@ -89,8 +88,3 @@ class LatentAttention(MegatronModule):
         if self.config.sequence_parallel:
             return tensor_parallel.gather_from_sequence_parallel_region(x, group=self.tp)
         return tensor_parallel.copy_to_tensor_model_parallel_region(x, group=self.tp)
-
-    def _rotated(self, x: torch.Tensor, pack: Pack) -> torch.Tensor:
-        if self.sizes.interleaved:  # queries and keys are reordered alike, so their products stay
-            x = torch.cat([x[..., 0::2], x[..., 1::2]], dim=-1)
-        return rotate(x, share(pack.cos, self.cp), share(pack.sin, self.cp))

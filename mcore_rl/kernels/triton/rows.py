@@ -1,0 +1,24 @@
+"""The sum of each token's rows, which lie with their experts."""
+
+import torch
+import triton
+import triton.language as tl
+
+BLOCK = 1024
+
+
+@triton.jit
+def _sum(X, ROWS, Y, K: tl.constexpr, C: tl.constexpr, BLOCK: tl.constexpr):
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros([BLOCK], tl.float32)
+    for number in tl.static_range(K):
+        total += tl.load(X + tl.load(ROWS + token * K + number) * C + columns, columns < C, 0.0)
+    tl.store(Y + token * C + columns, total, columns < C)
+
+
+def sum_rows(x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """[T, C] from x [R, C] and each token's rows [T, top k]."""
+    (tokens, count), width = rows.shape, x.shape[1]
+    y = x.new_empty(tokens, width)
+    _sum[tokens, triton.cdiv(width, BLOCK)](x.contiguous(), rows.contiguous(), y, count, width, BLOCK)
+    return y
