@@ -101,6 +101,8 @@ class EngineSpec:
             )
         if self.vision and not self.source.has(VISION):
             raise UserError(f"There are images, but the model in {self.source.folder} has no vision tower.")
+        if model.short_conv and not model.tied_head:
+            raise UserError("vLLM always ties LFM2's head to its embedding, but this model has a head of its own.")
         if self.return_routes and not model.moe:
             raise UserError("algorithm.router_replay is set, but the model has no router.")
         if config.draft_tokens:

@@ -87,10 +87,11 @@ def _activations(
     parallel, recompute = recipe.parallel, recipe.train.recompute
     stream = model.hidden_size / (parallel.tp if parallel.sp else 1)
     adapted = bool(recipe.lora.rank or recipe.lora.path)  # an adapter keeps its normalised input
-    sizes = {"dense": 3 * model.dense_channels / parallel.tp + stream * adapted}
+    sizes = {"dense": model.mlp_matrices * model.dense_channels / parallel.tp + stream * adapted}
     if moe := model.moe:
-        routed = moe.top_k * ((moe.latent or model.hidden_size) * parallel.etp + 3 * model.mlp_width) + 2 * moe.experts
-        sizes["moe"] = (routed + 3 * moe.shared_width + model.hidden_size) / parallel.tp
+        rows = moe.top_k * (moe.latent or model.hidden_size) * parallel.etp
+        inner = model.mlp_matrices * (moe.top_k * model.mlp_width + moe.shared_width)
+        sizes["moe"] = (rows + inner + 2 * moe.experts + model.hidden_size) / parallel.tp
     mlps = [sizes[kind] for kind in blocks if kind in sizes]
     mixing = [MIXERS[kind].activations(model) / parallel.tp + stream * adapted for kind in blocks if kind in MIXERS]
     inputs, largest = len(blocks) * stream, stream + max(mixing + mlps)

@@ -151,6 +151,9 @@ class RolloutConfig:
     decode_steps: int = later_key(
         32, "Decode steps for each turn of vLLM's scheduler. 1: vLLM's own decoding.", min=1, max=256
     )
+    state_dtype: str = later_key(
+        "float32", "The type of an engine's recurrent states. `float16` decodes faster.", choices=("float32", "float16")
+    )
     prefix_cache: bool = key(True, "Let an engine reuse the prompt's cache within a group and between turns.")
     draft_tokens: int = key(0, "Tokens that the MTP head drafts at a time. It needs a GPU.", min=0)
     engine_args: dict[str, Any] = key({}, "Further arguments for vLLM's `AsyncEngineArgs`.")

@@ -33,6 +33,20 @@ def test_estimates_are_near_the_peaks_measured_on_an_h100(shape, setting, tokens
     assert memory(shape, *setting.split(), tokens=tokens).peak / GIB == pytest.approx(measured, rel=0.1)
 
 
+@pytest.mark.parametrize(
+    ("shape", "tokens", "measured"),
+    [
+        ("Nemotron-3-Nano-4B", 8192, 24.5),
+        ("DeepSeek-V3-3-layers", 16384, 23.0),
+        ("Kimi-Linear-4-layers", 16384, 17.1),
+        ("LFM2.5-350M", 16384, 11.4),
+        ("Granite-4-H-Tiny-10-layers", 16384, 15.5),
+    ],
+)
+def test_the_other_hybrids_activations_are_near_those_measured(shape, tokens, measured):
+    assert memory(shape, tokens=tokens).gpu["activations"] / GIB == pytest.approx(measured, rel=0.12)
+
+
 def test_each_kind_of_parallelism_divides_its_part():
     one, by_dp, by_tp, by_cp = (memory("2B", f"parallel.{key}").gpu for key in ("dp=1", "dp=4", "tp=2", "cp=2"))
     assert (by_dp["optimizer"], by_dp["gradients"]) == (one["optimizer"] / 4, one["gradients"])

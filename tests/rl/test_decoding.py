@@ -76,6 +76,13 @@ def sampler(toy):
 
 
 @pytest.mark.full
+def test_a_state_in_float16_stays_near_transformers(toy):
+    with start(toy, "rollout.state_dtype=float16") as halved:
+        responses = generate(halved, PROMPTS[4:], [200] * 4)
+    assert all(toy.gap(*pair) < 0.05 for pair in zip(PROMPTS[4:], responses, strict=True))
+
+
+@pytest.mark.full
 def test_a_setting_that_it_cannot_serve_is_named_once(plain):
     (said,) = plain[1]
     assert "rollout.engine_args.scheduler_cls" in said

@@ -23,8 +23,10 @@ from mcore_rl.rollout.records import measure
 from mcore_rl.run.folder import RunFolder
 from mcore_rl.run.monitor import Monitor
 from mcore_rl.run.trackers import tracking
+from mcore_rl.toy.model import write_toy
 from mcore_rl.utils.logs import start_logging
 from mcore_rl.utils.stopwatch import Stopwatch
+from tests.families import FAMILIES
 from tests.rl.helpers import Command, prompt
 
 
@@ -39,6 +41,17 @@ def test_drafts_turn_a_recurrent_models_prefix_cache_off(toys, tmp_path, capsys,
     assert gpu_arguments(toys("short"), tmp_path, asked)["enable_prefix_caching"]
     assert not gpu_arguments(toys("short"), tmp_path, asked, "rollout.draft_tokens=1")["enable_prefix_caching"]
     assert "The prefix cache is off: with rollout.draft_tokens" in capsys.readouterr().err
+
+
+def test_the_states_type_reaches_vllm(toys, tmp_path):
+    settings = [], ["rollout.state_dtype=float16"]
+    kinds = [gpu_arguments(toys("short"), tmp_path, *own)["mamba_ssm_cache_dtype"] for own in settings]
+    assert kinds == ["float32", "float16"]
+
+
+def test_an_lfm2_with_a_head_of_its_own_is_refused(tmp_path):
+    with pytest.raises(UserError, match="ties LFM2's head"):
+        gpu_arguments(write_toy(tmp_path, FAMILIES["lfm2"] | {"tie_embedding": False}), tmp_path)
 
 
 @pytest.mark.parametrize("own", [[], ["rollout.engine_args.compilation_config={cudagraph_mode: FULL_DECODE_ONLY}"]])

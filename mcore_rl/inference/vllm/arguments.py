@@ -73,7 +73,7 @@ def engine_arguments(spec: EngineSpec, folder: Path) -> dict[str, Any]:
         "use_tqdm_on_load": False,
     }
     if recurrent:
-        arguments |= {"mamba_ssm_cache_dtype": "float32", "gdn_prefill_backend": "triton"}
+        arguments |= {"mamba_ssm_cache_dtype": config.state_dtype, "gdn_prefill_backend": "triton"}
     if recurrent and spec.prefix_cache:
         # A prompt then advances by whole blocks, and one of them has to fit in a step beside the decoding requests.
         least = page_of(spec, arguments | config.engine_args).tokens + config.max_sequences

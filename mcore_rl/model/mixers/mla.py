@@ -43,7 +43,7 @@ def activations(model: Architecture) -> float:
     sizes = model.mla
     assert sizes is not None
     latents = model.hidden_size + 2 * (sizes.query_rank + sizes.kv_rank)
-    return latents + model.attention.heads * (4 * model.attention.head_dim + sizes.value_dim)
+    return latents + model.attention.heads * (3 * model.attention.head_dim - sizes.shared_dim + 2 * sizes.value_dim)
 
 
 class LatentAttention(MegatronModule):
