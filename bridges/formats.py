@@ -6,6 +6,7 @@ import torch
 
 from mcore_rl.bridges.errors import BridgeError
 from mcore_rl.bridges.export import write_hugging_face
+from mcore_rl.bridges.gpt_keys import checkpoint_in
 from mcore_rl.bridges.locate import COMPANION, config_folder, model_folder
 from mcore_rl.bridges.megatron_format import MegatronSource, write_megatron
 from mcore_rl.bridges.source import HuggingFaceSource, Source
@@ -19,7 +20,7 @@ def open_model(path: str | Path, original: str | Path | None = None) -> Source:
     if (folder / MANIFEST).exists() or (folder / "master").is_dir():
         return TrainingSource(folder)
     if original is not None:
-        if not (folder / "metadata.json").exists():
+        if not ((folder := checkpoint_in(folder)) / "metadata.json").exists():
             raise BridgeError(f"{path} is not a Megatron checkpoint, so it needs no model.path.")
         return MegatronSource(folder, open_model(original))
     return MegatronSource(folder) if described == folder / COMPANION else HuggingFaceSource(folder)

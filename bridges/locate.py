@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mcore_rl.bridges.errors import BridgeError
+from mcore_rl.bridges.gpt_keys import checkpoint_in
 
 COMPANION = "source"
 """The subfolder in which our checkpoints keep the config, the tokenizer and the tensors that are not trained."""
@@ -42,10 +43,12 @@ def config_folder(path: str | Path) -> Path:
     if (folder / "adapter_config.json").is_file():
         raise BridgeError(f"{folder} is an adapter. Give it as lora.path, and its base model as model.path.")
     if (folder / "checkpoint.json").is_file() and "lora" in read_json(folder / "checkpoint.json"):
-        raise BridgeError(f"{folder} holds only a LoRA run's adapters. Give the run's merged hf folder.")
+        raise BridgeError(
+            f"{folder} holds only a LoRA run's adapters. Merge them with `mcore-rl convert`, or give the run's hf folder."
+        )
     if (folder / "recipe.yaml").is_file():
         raise BridgeError(f"{folder} is a run folder. Give its hf folder, or one of those under checkpoints.")
-    if (folder / "metadata.json").is_file():
+    if (checkpoint_in(folder) / "metadata.json").is_file():
         raise BridgeError(
             f"{folder} is a Megatron checkpoint that does not say which model it holds. "
             "Run `mcore-rl convert` on it with model.path set to the Hugging Face model that it came from."

@@ -1,6 +1,7 @@
-"""Megatron's own distributed checkpoint (`torch_dist`), under the keys of a stock HybridModel."""
+"""Megatron's own distributed checkpoint (`torch_dist`), under the keys of a stock HybridModel or GPTModel."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,6 +13,7 @@ import torch
 from mcore_rl.bridges.atomic import staged
 from mcore_rl.bridges.dcp import Chunk, ChunkReader, write_chunks
 from mcore_rl.bridges.errors import BridgeError
+from mcore_rl.bridges.gpt_keys import GptKeys
 from mcore_rl.bridges.locate import COMPANION, write_json
 from mcore_rl.bridges.rules import Rows, Rule, between
 from mcore_rl.bridges.source import Source, read_companion
@@ -19,6 +21,7 @@ from mcore_rl.bridges.tensor_files import BUCKET_BYTES, Spec, TensorReader, Tens
 
 EXACT = "exact.safetensors"
 """In the companion folder: the norms that Megatron stores less 1, which rounds small weights away."""
+NOT_WEIGHTS = re.compile(r"optimizer|^chained_|rng_state|_extra_state|local_tokens_per_expert")
 
 
 def stored_keys(rule: Rule) -> Iterator[tuple[str, Rule]]:
@@ -95,34 +98,40 @@ class MegatronSource(Source):
         self._chunks = ChunkReader(folder)
         self._exact = TensorReader((folder / COMPANION).glob(EXACT))
         self._pieces: dict[str, list[tuple[Rows, str, list[slice], int]]] = defaultdict(list)
-        self._shifted = {name for rule in self.rules if rule.zero_centred_in_megatron for name in rule.shapes}
-        for key, rule in (part for whole in self.rules for part in stored_keys(whole)):
-            self._check(key, rule)
+        self._shifted: set[str] = set()
+        gpt, used = GptKeys.of(self.model, self._chunks.tensors), set()
+        renamed = (pair for rule in self.rules for pair in (gpt.renamed(rule) if gpt else [(rule, [])]))
+        for key, rule, layer in ((*part, layer) for whole, layer in renamed for part in stored_keys(whole)):
+            self._check(key, rule, [len(self.model.mixers)] * len(layer))
+            self._shifted |= set(rule.shapes if rule.zero_centred_in_megatron else ())
+            used.add(key)
             for expert, one in enumerate(rule.unstacked()):
-                offset = 0
+                offset, leading = 0, [slice(at, at + 1) for at in layer + [expert] * bool(rule.experts)]
                 for rows in _pieces(one):
-                    self._pieces[rows.name].append(
-                        (rows, key, [slice(expert, expert + 1)] * bool(rule.experts), offset)
-                    )
+                    self._pieces[rows.name].append((rows, key, leading, offset))
                     offset += rows.size
+        self.unread = [key for key in self._chunks.tensors if key not in used and not NOT_WEIGHTS.search(key)]
+        """The checkpoint's weights that have no rule, such as a vision tower's."""
+        if adapters := [key for key in self.unread if re.search(r"\.(adapter|lora_\w+)\.", key)]:
+            raise BridgeError(f"{folder} has adapters, such as {adapters[0]}. Merge them with the tool that wrote it.")
 
     def read(self, name: str, start: int, stop: int) -> torch.Tensor:
         parts = []
-        for rows, key, expert, offset in sorted(self._pieces[name], key=lambda piece: piece[0].start):
+        for rows, key, leading, offset in sorted(self._pieces[name], key=lambda piece: piece[0].start):
             first, last = max(start, rows.start), min(stop, rows.stop)
             if first < last:
                 shift = offset - rows.start
-                parts.append(self._chunks.read(key, [*expert, slice(first + shift, last + shift)]))
+                parts.append(self._chunks.read(key, [*leading, slice(first + shift, last + shift)]))
         values = torch.cat([part.view(-1, *self.naming.shapes[name][1:]) for part in parts])
         if name not in self._shifted:
             return values
         exact = self._exact.read(name, start, stop - start) if name in self._exact.specs else None
         return exact if exact is not None and torch.equal(exact - 1, values) else values.float() + 1
 
-    def _check(self, key: str, rule: Rule) -> None:
+    def _check(self, key: str, rule: Rule, layers: list[int]) -> None:
         if key not in self._chunks.tensors:
-            raise BridgeError(f"{self._chunks.folder} lacks {key}. It must hold a HybridModel of this architecture.")
-        actual, expected = tuple(self._chunks.tensors[key].size), stored_shape(rule)
-        vocabulary = key.startswith(("embedding.", "output_layer."))  # Megatron pads it
+            raise BridgeError(f"{self._chunks.folder} lacks {key}. It must hold a whole model of this architecture.")
+        actual, expected = tuple(self._chunks.tensors[key].size), (*layers, *stored_shape(rule))
+        vocabulary = key.endswith(("word_embeddings.weight", "output_layer.weight"))  # Megatron pads it
         if actual != expected and not (vocabulary and actual[0] > expected[0] and actual[1:] == expected[1:]):
             raise BridgeError(f"{self._chunks.folder}: {key} has shape {list(actual)}, not {list(expected)}.")

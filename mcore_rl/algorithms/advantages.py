@@ -1,5 +1,6 @@
 """From rewards to advantages. Tensors are [episodes, tokens]: each episode's sampled tokens, then padding."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -58,6 +59,21 @@ def gae(batch: Rewarded, config: AlgorithmConfig) -> torch.Tensor:
     return whiten(_surprise(batch, config), batch.mask, batch.total)
 
 
+def soft_mean(batch: Rewarded, config: AlgorithmConfig) -> torch.Tensor:
+    """verl's for SPPO: the reward less log(mean(exp(eta * reward))) / eta over the whole batch."""
+    totals, eta = batch.rewards.sum(1), config.sppo_eta
+    centre = moments(totals, batch.total, correction=0)[0]
+    return totals - centre - math.log(moments((eta * (totals - centre)).exp(), batch.total, correction=0)[0]) / eta
+
+
+def win_rate(batch: Rewarded, config: AlgorithmConfig) -> torch.Tensor:
+    """SPPO's own: how often an episode beats those of its group, less a half. A tie, as with itself, is half a win."""
+    totals, rates = batch.rewards.sum(1), batch.rewards.new_zeros(len(batch.rewards))
+    for members in batch.groups.argsort().split(batch.groups.bincount().tolist()):
+        rates[members] = (totals[members, None] - totals[members]).sign().mean(1) / 2
+    return rates
+
+
 def returns(batch: Rewarded, config: AlgorithmConfig) -> torch.Tensor:
     """What the critic is trained towards."""
     assert batch.values is not None
@@ -71,6 +87,8 @@ ESTIMATORS: dict[str, Estimator] = {
     "reinforce++": reinforce,
     "reinforce++_baseline": reinforce_baseline,
     "gae": gae,
+    "soft_mean": soft_mean,
+    "win_rate": win_rate,
 }
 
 

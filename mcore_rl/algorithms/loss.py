@@ -29,6 +29,18 @@ class CrossEntropy:
 
 
 @dataclass
+class CrossEntropyBySource(CrossEntropy):
+    """Also reports the share of the targets from each `source` of the target data, and their part of the loss."""
+
+    sources: int
+
+    def __call__(self, logprobs: torch.Tensor, entropy: torch.Tensor, data: TargetData) -> LossTerms:
+        masks = {number: data["source"] == number for number in range(self.sources)}
+        shares = {f"{number} share": mask for number, mask in masks.items()}
+        return -logprobs, shares | {f"{number} loss": -logprobs * mask for number, mask in masks.items()}
+
+
+@dataclass
 class FunctionLoss:
     """A plain function as a loss. It gets whole samples unless it has `token_wise`, and may return the losses alone."""
 

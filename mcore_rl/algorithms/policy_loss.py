@@ -16,9 +16,9 @@ def with_defaults(config: AlgorithmConfig, stale: bool = False) -> AlgorithmConf
     """Settles the keys whose default depends on others. `stale` says that samples may come from an older policy."""
     return replace(
         config,
-        advantage=absolute(config.advantage),
+        advantage="soft_mean" if (config.loss, config.advantage) == ("sppo", "grpo") else absolute(config.advantage),
         loss=absolute(config.loss),
-        aggregation=config.aggregation or ("seq-mean-token-mean" if config.loss == "gspo" else "token-mean"),
+        aggregation=config.aggregation or ("seq-mean-token-mean" if config.loss in ("gspo", "sppo") else "token-mean"),
         kl_estimator=config.kl_estimator or ("k3" if config.kl_in == "loss" else "k1"),
         correction=config.correction or ("truncate" if stale else "none"),
     )
@@ -33,6 +33,8 @@ class PolicyLoss:
     """
 
     config: AlgorithmConfig
+    teacher_coef: float = 0.0
+    """With it, the samples also have `teacher_logprobs`."""
 
     def __post_init__(self) -> None:
         self.config = with_defaults(self.config)
@@ -50,7 +52,8 @@ class PolicyLoss:
     @property
     def needs_advantage(self) -> bool:
         """Whether a token without advantage is sure to have no gradient."""
-        return self.config.loss in SURROGATES and not self.config.entropy_bonus and not self._has_kl
+        others = self.config.entropy_bonus or self._has_kl or self.teacher_coef
+        return self.config.loss in ("ppo", "gspo", "cispo") and not others
 
     @property
     def _has_kl(self) -> bool:
@@ -59,8 +62,12 @@ class PolicyLoss:
     def __call__(self, logprobs: torch.Tensor, entropy: torch.Tensor, data: TargetData) -> LossTerms:
         config = self.config
         tokens = Tokens(logprobs, data.get("old_logprobs", logprobs.detach()), data["advantages"], data["episode"])
+        reported = {}
+        if self.teacher_coef:
+            reported["teacher_kl"] = tokens.old_logprobs - data["teacher_logprobs"]
+            tokens.advantages = tokens.advantages - self.teacher_coef * reported["teacher_kl"]
         losses, clipped = self.surrogate(tokens, config)
-        reported = {"pg_clipfrac": clipped, "ppo_kl": -tokens.log_ratio, "entropy": entropy}
+        reported |= {"pg_clipfrac": clipped, "ppo_kl": -tokens.log_ratio, "entropy": entropy}
         if config.correction != "none":
             weights, bounded = correction(tokens, data["rollout_logprobs"], config)
             losses = losses * weights

@@ -50,7 +50,13 @@ def cispo(tokens: Tokens, config: AlgorithmConfig) -> tuple[torch.Tensor, torch.
     return -bounded * tokens.advantages * tokens.logprobs, bounded != ratio
 
 
-SURROGATES: dict[str, Surrogate] = {"ppo": ppo, "gspo": gspo, "cispo": cispo}
+def sppo(tokens: Tokens, config: AlgorithmConfig) -> tuple[torch.Tensor, torch.Tensor]:
+    """Every token of an episode has the episode's loss."""
+    miss = tokens.episode_sums(tokens.logprobs - tokens.old_logprobs) - config.sppo_eta * tokens.advantages
+    return miss.square(), torch.zeros_like(miss, dtype=torch.bool)
+
+
+SURROGATES: dict[str, Surrogate] = {"ppo": ppo, "gspo": gspo, "cispo": cispo, "sppo": sppo}
 
 
 def kl(logprobs: torch.Tensor, reference: torch.Tensor, estimator: str) -> torch.Tensor:

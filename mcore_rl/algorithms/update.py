@@ -24,6 +24,8 @@ from mcore_rl.utils.stopwatch import Stopwatch
 from mcore_rl.utils.user_code import describe, resolve
 
 type Metrics = dict[str, float]
+type Teach = Callable[[Sequence[Sample], Sequence[str]], list[np.ndarray]]
+"""From samples and their data sources to a teacher's log-probabilities."""
 
 
 class Learner(Protocol):
@@ -63,7 +65,8 @@ class Parcel:
 
 def check_algorithm(config: AlgorithmConfig) -> None:
     resolve("algorithm.advantage", config.advantage, ESTIMATORS)
-    resolve("algorithm.loss", config.loss, SURROGATES)
+    if not config.pairs:
+        resolve("algorithm.loss", config.loss, SURROGATES)
 
 
 @dataclass
@@ -75,24 +78,28 @@ class PolicyUpdate:
     rollout: RolloutConfig
     train: TrainConfig
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
+    teaching: tuple[Teach, float] | None = None
+    """The teachers, and `teacher.coef`."""
 
     def __post_init__(self) -> None:
         self.config = with_defaults(self.config, stale=self.rollout.off_policy)
-        self.loss, self._has_critic = PolicyLoss(self.config), self.config.advantage == "gae"
+        coef = self.teaching[1] if self.teaching else 0.0
+        self.loss, self._has_critic = PolicyLoss(self.config, coef), self.config.advantage == "gae"
         self._batches: list[tuple[list[Sample], list[float]]] = []
+        self._probe: list[Sample] = []
 
     def prepare(self, parcels: Sequence[Parcel], step: int, minibatches: int, has_probe: bool) -> Metrics:
         """Makes the passes that precede the first update, and sets the advantages."""
-        config, self._step, self._has_probe = self.config, step, has_probe
-        self.stopwatch.restart()
-        dealt = sorted((pair for parcel in parcels for pair in parcel.groups), key=lambda pair: pair[0].number)
-        dealt = [(assignment, usable(group)) for assignment, group in dealt]
-        self._probe = [sample for parcel in parcels for sample in parcel.probe]
-        episodes = _numbered(dealt)
+        config, dealt = self.config, self._begin(parcels, step, has_probe)
+        episodes = [episode for _, group in dealt for episode in group]
+        if self.teaching:
+            with self.stopwatch("teacher"):
+                sources = [episode.prompt.data_source for episode in episodes for _ in episode.samples]
+                _attach(samples_of(episodes), "teacher_logprobs", self.teaching[0](samples_of(episodes), sources))
         if config.kl_coef:
-            self._score_reference(_samples(episodes))
+            self._score_reference(samples_of(episodes))
         if scored := self._has_critic or (config.kl_coef and config.kl_in == "reward"):
-            self._score(_samples(episodes))
+            self._score(samples_of(episodes))
         metrics = self._set_advantages(episodes) | self._form_minibatches(dealt, minibatches)
         # The first mini-batch's own forward pass is under the old policy.
         later = [] if scored else self._batches[1:]
@@ -104,19 +111,32 @@ class PolicyUpdate:
         """Leaves the gradient of update `number`, from 0, in the trainer. Returns its metrics and its operations."""
         samples, weights = self._batches[number % len(self._batches)]
         outcome = self.trainer.forward_backward(samples, self.loss, weights, self.rollout.temperature, number == 0)
+        metrics = self._figures(outcome)
+        if number == 0:
+            for sample, logprobs in zip(samples, outcome.logprobs, strict=True):
+                sample.target_data.setdefault("old_logprobs", logprobs)
+            metrics |= self._check_gap([one for samples, _ in self._batches for one in samples])
+        if number + 1 == len(self._batches) * self.config.epochs:
+            self._batches, self._probe = [], []  # their arrays may lie in Ray's object store, which they would pin
+        return metrics, outcome.flops
+
+    def _begin(self, parcels: Sequence[Parcel], step: int, has_probe: bool) -> list[tuple[Assignment, Group]]:
+        """Returns the groups in order, with their usable episodes."""
+        self._step, self._has_probe = step, has_probe
+        self.stopwatch.restart()
+        self._probe = [sample for parcel in parcels for sample in parcel.probe]
+        dealt = sorted((pair for parcel in parcels for pair in parcel.groups), key=lambda pair: pair[0].number)
+        dealt = [(assignment, usable(group)) for assignment, group in dealt]
+        _number(dealt)
+        return dealt
+
+    def _figures(self, outcome: Any) -> Metrics:
         figures = outcome.means | {"loss": outcome.loss, "prefix_saved": outcome.prefix_saved}
         if self.train.mtp_loss:
             figures["mtp_loss"] = outcome.mtp_loss / self.train.mtp_loss
         if self.train.router_aux_loss:
             figures["router_loss"] = outcome.router_loss
-        metrics = {_metric(name): value for name, value in figures.items()}
-        if number == 0:
-            for sample, logprobs in zip(samples, outcome.logprobs, strict=True):
-                sample.target_data.setdefault("old_logprobs", logprobs)
-            metrics |= self._check_gap()
-        if number + 1 == len(self._batches) * self.config.epochs:
-            self._batches, self._probe = [], []  # their arrays may lie in Ray's object store, which they would pin
-        return metrics, outcome.flops
+        return {_metric(name): value for name, value in figures.items()}
 
     def _score(self, samples: list[Sample]) -> None:
         with self.stopwatch("old_log_prob"):
@@ -130,7 +150,7 @@ class PolicyUpdate:
             _attach(samples, "reference_logprobs", self.trainer.reference_logprobs(samples, self.rollout.temperature))
 
     def _set_advantages(self, episodes: list[Episode]) -> Metrics:
-        config, batch, samples = self.config, self._rewarded(episodes), _samples(episodes)
+        config, batch, samples = self.config, self._rewarded(episodes), samples_of(episodes)
         mask, figures, spreads = batch.mask, {}, {}
         if config.kl_coef and config.kl_in == "reward":
             old, reference = (_joined(samples, f"{name}_logprobs") for name in ("old", "reference"))
@@ -213,16 +233,16 @@ class PolicyUpdate:
             lengths, limit = [sum(one.turn_lengths) for one, _ in kept], self.rollout.max_new_tokens
             weights = token_weights(str(self.config.aggregation), lengths, limit, (episodes, tokens))
             each = [weight * copies for (one, copies), weight in zip(kept, weights, strict=True) for _ in one.samples]
-            self._batches.append((_samples([one for one, _ in kept]), each))
+            self._batches.append((samples_of([one for one, _ in kept]), each))
         return {"actor/trained_share": fmean(max(1, trained) / episodes for episodes, _, trained in totals)}
 
-    def _check_gap(self) -> Metrics:
+    def _check_gap(self, samples: Sequence[Sample]) -> Metrics:
         """Only samples from the current weights can show a mismatch. In stale ones, the policy's drift hides it."""
 
         def gaps(of: Sequence[Sample]) -> torch.Tensor:
             return (_joined(of, "old_logprobs") - _joined(of, "rollout_logprobs")).abs()
 
-        trained, limit = gaps([one for samples, _ in self._batches for one in samples]), self.rollout.max_logprob_diff
+        trained, limit = gaps(samples), self.rollout.max_logprob_diff
         found = self._spreads({"all": trained, "fresh": gaps(self._probe) if self._has_probe else trained})
         drift = found["all/mean"]
         gap = found["fresh/mean"] if math.isfinite(drift) else drift
@@ -249,17 +269,18 @@ class PolicyUpdate:
         }
 
 
-def _numbered(dealt: Sequence[tuple[Assignment, Group]]) -> list[Episode]:
-    """Tells each sample where it belongs, and returns all episodes."""
+def _number(dealt: Sequence[tuple[Assignment, Group]]) -> None:
+    """Tells each sample where it belongs."""
     pairs = [(assignment.number, episode) for assignment, group in dealt for episode in group]
     for number, (group, episode) in enumerate(pairs):
         for sample in episode.samples:
             sample.row, sample.episode, sample.group = episode.prompt.row, number, group
             sample.policy_version = episode.version
-    return [episode for _, episode in pairs]
 
 
 def _metric(name: str) -> str:
+    if name == "teacher_kl":
+        return "teacher/kl"
     return f"{'critic' if name.startswith('vf_') else 'perf' if name == 'prefix_saved' else 'actor'}/{name}"
 
 
@@ -273,7 +294,7 @@ def _hand_out(samples: Sequence[Sample], name: str, values: torch.Tensor) -> Non
     _attach(samples, name, np.split(values.detach().float().numpy(), ends)[:-1])
 
 
-def _samples(episodes: Sequence[Episode]) -> list[Sample]:
+def samples_of(episodes: Sequence[Episode]) -> list[Sample]:
     return [sample for episode in episodes for sample in episode.samples]
 
 

@@ -103,10 +103,11 @@ def _parser() -> argparse.ArgumentParser:
         return child
 
     recipe = "a YAML file"
-    sft = command("sft", "Fine-tune on chats, alone or under torchrun.", recipe=recipe)
+    sft = command("sft", "Fine-tune on chats or plain text, alone or under torchrun.", recipe=recipe)
+    dpo = command("dpo", "Train on preferences with DPO, IPO, SimPO or KTO, alone or under torchrun.", recipe=recipe)
     rl = command("rl", "Reinforce with GRPO, sampling from vLLM under Ray.", recipe=recipe)
     modes = rl.add_mutually_exclusive_group()
-    for loop in (sft, modes):
+    for loop in (sft, dpo, modes):
         loop.add_argument(
             "--rehearse", action="store_true", help="try the recipe on CPU, with a toy in the model's place"
         )
@@ -114,7 +115,7 @@ def _parser() -> argparse.ArgumentParser:
     command("eval", "Score a model, checkpoint or adapter on data.val. Trains nothing.", recipe=recipe)
     command("sample", "Write scored episodes for each row of data.train, in a form that sft reads.", recipe=recipe)
     summary = "In a Slurm job: run on its nodes, save before its time limit, and requeue it."
-    command("slurm", summary, loop="sft or rl", recipe_file=recipe)
+    command("slurm", summary, loop="sft, dpo or rl", recipe_file=recipe)
     command("status", "Say whether a recipe's run is finished (exit status 0) or has work left (3).", recipe=recipe)
     plan = command("plan", "Estimate a recipe's memory, and propose layouts. Needs only config.json.", recipe=recipe)
     plan.add_argument("--gpus", type=_positive, required=True, metavar="N", help="on all nodes together")
@@ -123,7 +124,7 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--host-memory", type=_size, metavar="GIB", help="of each node (default: not checked)")
     command(
         "convert",
-        "Convert Hugging Face to Megatron, or a Megatron or training checkpoint to Hugging Face.",
+        "Convert Hugging Face to Megatron, or a Megatron, training or LoRA checkpoint to Hugging Face.",
         src="a folder or a hub name",
         dst="a new folder",
     )

@@ -1,20 +1,37 @@
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from mcore_rl.bridges.formats import convert, open_model
+from mcore_rl.bridges.lora import Lora
+from mcore_rl.bridges.megatron_format import MegatronSource
+from mcore_rl.bridges.merged import MergedSource
+from mcore_rl.bridges.source import Source
 from mcore_rl.errors import RunError
-from mcore_rl.recipe import load_recipe
+from mcore_rl.recipe import Recipe, load_recipe
+from mcore_rl.recipe.schema import LoraConfig
+from mcore_rl.run.trained_model import holds_adapters, open_trained, recipe_that_trained
+from mcore_rl.trainer.provenance import describe_training
 from mcore_rl.utils.logs import log
+from mcore_rl.utils.text import printable
 
 
 def run(src: str, dst: str, overrides: list[str]) -> None:
     recipe, given = load_recipe(None, overrides), {override.partition("=")[0] for override in overrides}
-    if unused := sorted(given - {"model.path", "model.dtype"}):
+    if unused := sorted(given - {"model.path", "model.dtype", "lora.path"}):
         log.warning(f"Ignoring {', '.join(unused)}: a checkpoint loads on any layout.")
     began = time.perf_counter()
-    source = open_model(src, original=recipe.model.path or None)
+    if recipe.lora.path or holds_adapters(Path(src).expanduser()):
+        source = _merged(recipe, src)
+    else:
+        source = open_model(src, original=recipe.model.path or None)
+    if isinstance(source, MegatronSource) and source.unread:
+        log.warning(
+            f"{len(source.unread)} of the checkpoint's tensors are not read, such as {printable(source.unread[0])}. "
+            "A vision tower and an MTP head are copied from model.path, so any training of them is lost."
+        )
     dtype = getattr(torch, recipe.model.dtype) if "model.dtype" in given else None
     try:
         written = convert(source, Path(dst).expanduser(), dtype)
@@ -23,3 +40,15 @@ def run(src: str, dst: str, overrides: list[str]) -> None:
     print(
         f"Wrote {dst} in {written} format: {len(source.naming.stored)} tensors in {time.perf_counter() - began:.1f} s."
     )
+
+
+def _merged(recipe: Recipe, src: str) -> Source:
+    """`src` is the adapters, whose base `model.path` may name, or else the base of those in `lora.path`."""
+    path, adapter = (recipe.model.path, src) if recipe.model.path and not recipe.lora.path else (src, recipe.lora.path)
+    recipe, base = open_trained(replace(recipe, model=replace(recipe.model, path=path), lora=LoraConfig(path=adapter)))
+    folder = Path(recipe.lora.path or "")
+    source = MergedSource(base, Lora.open(base.rules, folder))
+    if trained := recipe_that_trained(folder):
+        recipe = replace(trained, model=recipe.model)  # for the run's template and end tokens
+    describe_training(source, recipe)
+    return source

@@ -14,9 +14,9 @@ import numpy as np
 
 from mcore_rl.bridges.locate import config_folder
 from mcore_rl.bridges.ownership import check_file
-from mcore_rl.data.dataset import ChatDataset, Dataset, PromptDataset, load_chats, load_prompts
-from mcore_rl.data.kind import holds_prompts
-from mcore_rl.data.order import RowOrder
+from mcore_rl.data.dataset import ChatDataset, Dataset, PromptDataset, load_chats, load_prompts, preference_loader
+from mcore_rl.data.held_out import Load, report_overlap, training_rows, validation_rows
+from mcore_rl.data.kind import holds_preferences, holds_prompts
 from mcore_rl.data.packer import pack
 from mcore_rl.data.problems import printable, quote
 from mcore_rl.data.renderer import Renderer
@@ -37,12 +37,17 @@ def run(recipe: Recipe, show: int, dump: str | None, prompts: bool | None = None
     find_sources(data.train)  # before the tokenizer, which takes seconds to load
     if dump is not None:
         check_file(Path(dump), re.compile(rb'\{"row": \d+, "tokens": \[').match, "Give --dump another file.")
-    renderer = Renderer.load(_tokenizer_folder(recipe.model.path), data, recipe.model.trust_remote_code)
-    if prompts is None:
-        prompts = holds_prompts(recipe, data.train)
-    load = partial(load_prompts, tools=tool_schemas(recipe.rollout)) if prompts else load_chats
-    train = load(data.train, renderer, data)
-    val = load(data.val, renderer, data) if data.val else None
+    renderer = Renderer.load(
+        _tokenizer_folder(recipe.model.path), data, recipe.model.trust_remote_code, needs_template=False
+    )
+    load: Load[Dataset] = load_chats
+    if prompts or (prompts is None and holds_prompts(recipe, data.train)):
+        load = partial(load_prompts, tools=tool_schemas(recipe.rollout))
+    elif holds_preferences(recipe, data.train):
+        load = preference_loader(recipe.preference)
+    train = training_rows(load, renderer, data)
+    if val := validation_rows(load, renderer, data) if data.val else None:
+        report_overlap(train, val)
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the data may hold more than the locale can print
@@ -75,7 +80,7 @@ def _histogram(dataset: Dataset) -> Iterator[str]:
 def _packing(dataset: ChatDataset, recipe: Recipe) -> str:
     """Packs the run's first steps as the trainer would."""
     train, ranks = recipe.train, recipe.parallel.dp or 1
-    order = RowOrder(len(dataset), recipe.data.shuffle, train.seed)
+    order = dataset.order(train.seed)
     steps = min(STEPS_TO_PACK, order.steps_until(1, train.batch_size))
     tokens = room = count = 0
     for _ in range(steps):
@@ -97,7 +102,7 @@ def _numbered_samples(dataset: Dataset) -> Iterator[tuple[int, Sample]]:
 def _show(dataset: Dataset, renderer: Renderer, count: int) -> None:
     colour = not os.environ.get("NO_COLOR") and (sys.stdout.isatty() or os.environ.get("FORCE_COLOR"))
     before, after = ("\x1b[1;32m", "\x1b[0m") if colour else ("[[", "]]")
-    if count > 0 and isinstance(dataset, ChatDataset):
+    if count > 0 and not isinstance(dataset, PromptDataset):
         print(f"\nSupervised tokens are shown {before}like this{after}.")
     for index, sample in islice(_numbered_samples(dataset), max(count, 0)):
         print(f"\n--- row {sample.row}: {len(sample):,} tokens, {sample.num_targets:,} supervised")

@@ -9,6 +9,7 @@ from mcore_rl.planning.plan import Parts, Plan, Planner, total
 from mcore_rl.planning.proposals import overrides, propose
 from mcore_rl.recipe import Recipe, require
 from mcore_rl.run.dry_run import DryRun, describe_model
+from mcore_rl.run.teachers import teacher_models
 
 
 def run(recipe: Recipe, gpus: int, gpu_memory: float, gpus_per_node: int = 8, host_memory: float | None = None) -> int:
@@ -16,7 +17,9 @@ def run(recipe: Recipe, gpus: int, gpu_memory: float, gpus_per_node: int = 8, ho
     cluster = Cluster(gpus, gpu_memory * GIB, gpus_per_node, host_memory and host_memory * GIB)
     checks = DryRun(describe_model(recipe.model.path), cluster, recipe.asks_for_rl)
     checks.names(recipe)
-    planner = Planner(checks.source.model, cluster, recipe.data.max_length + checks.rl * recipe.rollout.max_new_tokens)
+    longest = recipe.data.max_length + checks.rl * recipe.rollout.max_new_tokens
+    in_pairs = recipe.asks_for_dpo or recipe.algorithm.pairs  # both answers are in one micro-batch
+    planner = Planner(checks.source.model, cluster, longest * (1 + in_pairs), teachers=teacher_models(recipe))
     try:
         resolved, spec = checks.layout(recipe), checks.engine(recipe)
         plan = planner.plan(resolved, estimate_engine(spec, cluster.gpu_bytes) if spec else None)
@@ -36,7 +39,8 @@ def run(recipe: Recipe, gpus: int, gpu_memory: float, gpus_per_node: int = 8, ho
 
 def _show(plan: Plan, given: Recipe, cluster: Cluster) -> None:
     nodes, crossings = plural(len(cluster.nodes), "node"), _crossings(plan)
-    print(f"{'RL' if plan.engine else 'SFT'} on {nodes} with {overrides(plan.recipe, given)}")
+    method = "RL" if plan.engine else "DPO" if given.asks_for_dpo else "SFT"
+    print(f"{method} on {nodes} with {overrides(plan.recipe, given)}")
     print(f"{'; '.join(crossings) or 'Every TP, CP and EP group stays inside a node'}.\n")
     _table("GPU, GiB", plan.phases, "fullest rank")
     _table("Host, GiB", {"node": plan.host}, "fullest node")

@@ -2,7 +2,7 @@
 
 A cache is a folder of flat arrays. `tokens`, `mask` and `records` hold the content; `sample_ends` says where each
 sample ends in the first two; for each usable row, `row_ends` says where it ends among the samples, `record_ends`
-where it ends in `records`, and `numbers` which row of the input it is.
+where it ends in `records`, `numbers` which row of the input it is, and `keys` what its prompt hashes to.
 """
 
 import hashlib
@@ -39,6 +39,7 @@ ARRAYS = {
     "mask": "?",
     "records": "u1",
     "numbers": "<i8",
+    "keys": "<u8",
     "sample_ends": "<i8",
     "row_ends": "<i8",
     "record_ends": "<i8",
@@ -54,6 +55,8 @@ class Cache:
         if verify and _describe(folder) != index["files"]:  # a crash can leave a file of the right size, full of zeros
             raise ValueError(f"{folder} is damaged")
         self.fingerprint: str = index["fingerprint"]
+        self.source_rows: list[int] = index["source_rows"]
+        """The rows of each source, usable or not."""
         for name in ("bad", "notes"):
             index["report"][name] = {kind: Tally(**tally) for kind, tally in index["report"][name].items()}
         self.report = Report(**index["report"])
@@ -139,7 +142,7 @@ def _key(sources: list[Source], digests: list[str], encoder: Encoder) -> str:
         [(source.name, digest) for source, digest in zip(sources, digests, strict=True)],
         [
             encoder.renderer.digest,
-            encoder.prompts,
+            (encoder.prompts, encoder.preferences, encoder.answers),
             json.dumps(encoder.tools),
             data.reasoning,
             data.enable_thinking,
@@ -153,25 +156,27 @@ def _key(sources: list[Source], digests: list[str], encoder: Encoder) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def _rows(sources: list[Source], bar: Any) -> Iterator[RawRow]:
+def _rows(sources: list[Source], bar: Any, counts: list[int]) -> Iterator[RawRow]:
     def advance(sources_done: int, share: float) -> None:
         bar.update(sources_done + share - bar.n)
 
     for number, source in enumerate(sources):
         folder = Path(source.name).parent
-        yield from (row._replace(folder=folder) for row in source.rows(partial(advance, number)))
+        for row in source.rows(partial(advance, number)):
+            counts[number] += 1
+            yield row._replace(folder=folder)
         advance(number, 1)
 
 
 def _build(folder: Path, sources: list[Source], encoder: Encoder) -> None:
     report, fingerprint = Report(), hashlib.sha256()
-    records = 0
+    records, counts = 0, [0] * len(sources)
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in ARRAYS}
         stamps = stack.enter_context((folder / "images").open("w"))
         pause = 0.2 if sys.stderr.isatty() else 10  # a log file keeps every redraw
         bar = stack.enter_context(tqdm(total=len(sources), bar_format=BAR, delay=2, mininterval=pause, miniters=0))
-        for chunk in stack.enter_context(closing(encode_rows(_rows(sources, bar), encoder))):
+        for chunk in stack.enter_context(closing(encode_rows(_rows(sources, bar, counts), encoder))):
             starts = {"numbers": report.rows, "sample_ends": report.tokens, "row_ends": report.samples}
             for name, start in {**starts, "record_ends": records}.items():
                 chunk.arrays[name] += start
@@ -186,4 +191,4 @@ def _build(folder: Path, sources: list[Source], encoder: Encoder) -> None:
             file.flush()
             os.fsync(file.fileno())
     index = {"fingerprint": fingerprint.hexdigest(), "files": _describe(folder), "report": asdict(report)}
-    (folder / "index.json").write_text(json.dumps(index, indent=1))
+    (folder / "index.json").write_text(json.dumps(index | {"source_rows": counts}, indent=1))

@@ -21,9 +21,14 @@ SYSTEM = ("system", "system_prompt")
 REASONING = ("reasoning_content", "reasoning")
 TOOLS = ("tools", "functions")
 OTHERS = ("history", "enable_thinking", "chat_template_kwargs", "data_source", "reward_model", "extra_info")
-STANDARD_NAMES = sorted({*CHAT, *QUESTION, *ANSWER, *TRUTH, *CONTEXT, *SYSTEM, *REASONING, *TOOLS, *OTHERS})
+LABELS = ("label", "kto_tag")
+DOCUMENT = ("input_ids", "text")
+STANDARD_NAMES = sorted(
+    {*CHAT, *QUESTION, *ANSWER, *TRUTH, *CONTEXT, *SYSTEM, *REASONING, *TOOLS, *OTHERS, *LABELS, *DOCUMENT}
+    | {"chosen", "rejected", "labels"}
+)
 PAIR = (
-    "it has `chosen` and `rejected`, which SFT does not learn from. To train on the chosen answers alone, set "
+    "it has `chosen` and `rejected`, which `mcore-rl dpo` learns from. For SFT on the chosen answers alone, set "
     "data.columns.completion=chosen, or data.columns.messages=chosen if they are whole chats."
 )
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[?\s*\{\s*(["'])(role|content|from|value|tool_calls|reasoning_content)\1\s*:""")
@@ -86,11 +91,12 @@ def check_mapping(mapping: dict[str, str]) -> None:
             )
 
 
-def read_chat(columns: Columns, data: DataConfig) -> Chat:
-    """A chat to train on, with its answers."""
-    chat = _read_context(columns, data)
-    layout, reading = _layout(columns), columns.reading
-    _refuse_rejected_answer(columns)
+def read_chat(columns: Columns, data: DataConfig, labelled: bool = False) -> Chat:
+    """A chat to train on, with its answers. They may be bad ones if it is `labelled`."""
+    chat = read_context(columns, data)
+    layout, reading = layout_of(columns), columns.reading
+    if not labelled:
+        _refuse_rejected_answer(columns)
     if columns.row.get("truncated") is True:  # as `mcore-rl sample` marks it
         reading.notes.add("truncated")
     if chat.messages[-1]["role"] != "assistant" or layout in QUESTION:
@@ -98,7 +104,7 @@ def read_chat(columns: Columns, data: DataConfig) -> Chat:
         if answer is None and columns.is_preference_pair:
             raise BadRow("preference pair", PAIR)
         if not reading.legacy:
-            answer = _as_messages(answer) or answer
+            answer = as_messages(answer) or answer
         if answer is not None and layout == "prompt":
             for message in chat.messages:
                 if message["role"] == "assistant":
@@ -122,7 +128,7 @@ def read_chat(columns: Columns, data: DataConfig) -> Chat:
 
 def read_prompt(columns: Columns, data: DataConfig) -> tuple[Chat, dict[str, Any]]:
     """A chat to continue, and what its reward function is told."""
-    chat = _read_context(columns, data)
+    chat = read_context(columns, data)
     final = []
     while chat.messages[-1]["role"] == "assistant":
         final.append(chat.messages.pop())
@@ -145,16 +151,22 @@ def read_prompt(columns: Columns, data: DataConfig) -> tuple[Chat, dict[str, Any
     return chat, {"data_source": source, "ground_truth": truth, "extra_info": extra_info}
 
 
+def document_column(columns: Columns) -> str | None:
+    """Returns `input_ids` or `text` if the row is to be trained from that, and not as a chat."""
+    name = columns.first(*DOCUMENT)
+    return name if name in columns.mapping or not (layout_of(columns) or columns.is_preference_pair) else None
+
+
 def is_prompt_only(columns: Columns) -> bool:
     """Whether the row is laid out for RL and not for SFT."""
     if columns.first("reward_model", "ground_truth"):
         return True
-    return _layout(columns) == "prompt" and not columns.first(*ANSWER) and not columns.is_preference_pair
+    return layout_of(columns) == "prompt" and not columns.first(*ANSWER) and not columns.is_preference_pair
 
 
 def _refuse_rejected_answer(columns: Columns) -> None:
     """KTO's data marks an answer that the model should not give."""
-    for name in () if columns.reading.legacy else ("label", "kto_tag"):
+    for name in () if columns.reading.legacy else LABELS:
         label = str(columns.found.get(name, (name, None))[1]).strip().lower()
         if label == "false":
             detail = (
@@ -165,17 +177,17 @@ def _refuse_rejected_answer(columns: Columns) -> None:
             columns.reading.notes.add("label 0")
 
 
-def _layout(columns: Columns) -> str | None:
+def layout_of(columns: Columns) -> str | None:
     """The column that holds the chat or the question."""
     mapped = [name for name in CHAT + QUESTION if name in columns.mapping and name != "input"]
     return next((name for name in mapped or CHAT + QUESTION if name in columns.found), None)
 
 
-def _read_context(columns: Columns, data: DataConfig) -> Chat:
+def read_context(columns: Columns, data: DataConfig) -> Chat:
     if any(columns.take(name) for name in MEDIA & columns.found.keys()):
         raise BadRow("has media", NO_MEDIA)
     reading = columns.reading
-    if (layout := _layout(columns)) is None:
+    if (layout := layout_of(columns)) is None:
         if columns.is_preference_pair:
             raise BadRow("preference pair", PAIR)
         if nulls := [name for name in columns.row if name.strip().lower() in CHAT + QUESTION and not columns.mapping]:
@@ -184,11 +196,11 @@ def _read_context(columns: Columns, data: DataConfig) -> Chat:
         raise BadRow(
             "unknown layout",
             f"no chat or question is among its columns, {quote(list(columns.row))}. {mapped}Give each row `messages`, "
-            "`prompt`, `instruction` or `question`, or name your column, as in data.columns.messages=NAME.",
+            "`prompt`, `instruction`, `question` or `text`, or name your column, as in data.columns.messages=NAME.",
         )
     value = columns.take(layout)
     if layout not in CHAT and not reading.legacy:
-        value = _as_messages(value) or value
+        value = as_messages(value) or value
     if layout in CHAT or isinstance(value, list) or _is_json_chat(value):
         messages = read_messages(value, reading)
     else:
@@ -198,6 +210,12 @@ def _read_context(columns: Columns, data: DataConfig) -> Chat:
             messages[-1]["content"] = "\n".join(filter(None, (messages[-1]["content"], context)))
         if not messages[-1]["content"].strip():
             raise BadRow("no user turn", f"its {layout} is empty. Fill it in.")
+    return with_settings(messages, columns, data)
+
+
+def with_settings(messages: list[Message], columns: Columns, data: DataConfig) -> Chat:
+    """Adds the row's system prompt, its tools and its switch for thinking."""
+    reading = columns.reading
     if not any(message["role"] == "user" for message in messages):
         raise BadRow("no user turn", "the chat has no message from the user. Add one.")
     if system := columns.take(*SYSTEM):
@@ -206,11 +224,11 @@ def _read_context(columns: Columns, data: DataConfig) -> Chat:
             messages.insert(0, first)
         elif messages[0]["content"] != first["content"]:
             raise BadRow("bad message", "it has a system column and a different system message. Keep one.")
-    tools = next(filter(None, (read_tools(clean_tools(columns.take(name), reading)) for name in TOOLS)), None)
+    tools = next(filter(None, (read_tools(clean_tools(columns.take(name), reading), reading) for name in TOOLS)), None)
     return Chat(messages, tools, _thinking(columns, data))
 
 
-def _as_messages(value: Any) -> list[Any] | None:
+def as_messages(value: Any) -> list[Any] | None:
     """Returns the messages in a prompt or an answer that is one message, or messages written as a JSON string."""
     if isinstance(value, str) and (found := _MESSAGES_AS_TEXT.match(value)) and value.rstrip().endswith(("}", "]")):
         if found[1] == "'" and re.search(r"'(role|from)': '(user|assistant|system|human|gpt)'", value):

@@ -84,20 +84,22 @@ def _encode_in_worker(batch: list[RawRow]) -> Chunk:
 
 def _encode(batch: list[RawRow], encoder: Encoder) -> Chunk:
     report = Report()
-    rows = {number: row for number, raw in enumerate(batch) if (row := encoder.encode(raw, report))}
-    samples = [sample for row in rows.values() for sample in row.samples]
+    encoded = {number: row.as_rows() for number, raw in enumerate(batch) if (row := encoder.encode(raw, report))}
+    rows = [row for own in encoded.values() for row in own]
+    samples = [sample for row in rows for sample in row.samples]
     arrays = {
         "tokens": np.concatenate([np.empty(0, int), *(sample.tokens for sample in samples)]).astype("<u4"),
         "mask": np.concatenate([np.empty(0, bool), *(sample.loss_mask for sample in samples)]),
-        "records": np.frombuffer(b"".join(row.record for row in rows.values()), "u1"),
-        "numbers": np.array(list(rows), "<i8"),
+        "records": np.frombuffer(b"".join(row.record for row in rows), "u1"),
+        "numbers": np.array([number for number, own in encoded.items() for _ in own], "<i8"),
+        "keys": np.array([row.keys[0] for row in rows], "<u8"),
         "sample_ends": np.cumsum([len(sample) for sample in samples], dtype="<i8"),
-        "row_ends": np.cumsum([len(row.samples) for row in rows.values()], dtype="<i8"),
-        "record_ends": np.cumsum([len(row.record) for row in rows.values()], dtype="<i8"),
+        "row_ends": np.cumsum([len(row.samples) for row in rows], dtype="<i8"),
+        "record_ends": np.cumsum([len(row.record) for row in rows], dtype="<i8"),
     }
     report.targets = int(arrays["mask"].sum())
     digests = []
-    for row in rows.values():
+    for row in rows:
         digest = hashlib.sha256(row.meaning)
         for sample in row.samples:
             digest.update(b"%d:%b%b" % (len(sample), sample.tokens.astype("<u4").tobytes(), sample.loss_mask.tobytes()))

@@ -1,20 +1,37 @@
-"""The data of a run: chats for SFT, prompts for RL. Every row has been checked by the time one is returned."""
+"""The data of a run: chats, prompts or preferences. Every row has been checked by the time one is returned."""
 
+import hashlib
 import json
-from collections.abc import Iterator
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mcore_rl.data.cache import Cache, open_cache
 from mcore_rl.data.chat import check_mapping
 from mcore_rl.data.encode import Encoder
+from mcore_rl.data.order import RowOrder
 from mcore_rl.data.problems import plural, printable
 from mcore_rl.data.prompt import Prompt
 from mcore_rl.data.renderer import Renderer
 from mcore_rl.data.sample import ImageSpan, Sample
-from mcore_rl.data.sources import find_sources
+from mcore_rl.data.sources import Files, find_sources
+from mcore_rl.errors import UserError
 from mcore_rl.recipe import DataConfig
+from mcore_rl.recipe.schema import PreferenceConfig
+
+
+class Part(NamedTuple):
+    """One entry of a mapping in data.train."""
+
+    name: str
+    share: float
+    end: int
+    """Where its rows end among the cache's."""
 
 
 @dataclass
@@ -25,18 +42,53 @@ class Dataset:
     cache: Cache
     data: DataConfig
     most_rows: int | None = None
+    parts: tuple[Part, ...] = ()
+    split: tuple[float, bool] | None = None
+    """The share of the cache's rows that is held out, and whether these are they."""
 
     def __len__(self) -> int:
-        return min(self.cache.report.usable, self.most_rows or self.cache.report.usable)
+        return len(self.cache_rows)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "cache_rows"}
+
+    @cached_property
+    def cache_rows(self) -> Any:
+        """Each row's place in the cache. The held-out prompts are those with the lowest hashes."""
+        if not self.split:
+            return range(self.cache.report.usable)[: self.most_rows]
+        (share, held_out), keys = self.split, self.cache.arrays["keys"]
+        below_last = np.sort(keys[keys < keys.max()])
+        highest = below_last[min(max(1, round(share * len(keys))), len(below_last)) - 1]
+        rows = np.flatnonzero((keys <= highest) == held_out)
+        return np.sort(rows[np.argsort(keys[rows], kind="stable")[: self.most_rows]])
+
+    @property
+    def prompt_keys(self) -> np.ndarray:
+        return self.cache.arrays["keys"][self.cache_rows]
+
+    @property
+    def part_rows(self) -> list[int]:
+        return np.diff([0, *(bisect_left(self.cache_rows, part.end) for part in self.parts)]).tolist()
+
+    def part_of(self, index: int) -> int:
+        return bisect_right(self.parts, self.cache_rows[index], key=lambda part: part.end)
+
+    def order(self, seed: int) -> RowOrder:
+        mix = tuple(zip(self.part_rows, (part.share for part in self.parts), strict=True))
+        return RowOrder(len(self), self.data.shuffle, seed, mix=mix)
 
     @property
     def fingerprint(self) -> str:
         """A hash of what is trained. Where the file lies and how it was saved do not change it."""
-        return self.cache.fingerprint
+        if not (self.parts or self.split):
+            return self.cache.fingerprint
+        choice = self.cache.fingerprint, self.split, [(round(part.share, 12), part.end) for part in self.parts]
+        return hashlib.sha256(json.dumps(choice).encode()).hexdigest()
 
     def samples(self, index: int) -> list[Sample]:
         """The samples of a usable row. A prompt is one sample without targets."""
-        index, arrays = range(len(self))[index], self.cache.arrays
+        index, arrays = int(self.cache_rows[index]), self.cache.arrays
         row = self.cache.span("row_ends", index)
         spans = [self.cache.span("sample_ends", sample) for sample in range(row.start, row.stop)]
         number = int(arrays["numbers"][index])
@@ -58,7 +110,7 @@ class Dataset:
 
     def lengths(self, index: int) -> list[int]:
         """The lengths of a row's samples, without reading their tokens."""
-        row = self.cache.span("row_ends", range(len(self))[index])
+        row = self.cache.span("row_ends", int(self.cache_rows[index]))
         spans = (self.cache.span("sample_ends", sample) for sample in range(row.start, row.stop))
         return [span.stop - span.start for span in spans]
 
@@ -67,8 +119,27 @@ class Dataset:
         return self._rows_used()
 
     def _rows_used(self) -> str:
-        rows = self.cache.report.rows
-        return f"{self.name}: {'' if len(self) == rows else f'{len(self):,} of '}{plural(rows, 'row')}"
+        report = self.cache.report
+        if report.added_rows:
+            return f"{self.name}: {plural(report.rows, 'row')} split into {report.usable:,}{self._of_these}"
+        if self.split:
+            return f"{self.name}: {plural(report.usable, 'row')}{self._of_these}"
+        return f"{self.name}: {'' if len(self) == report.rows else f'{len(self):,} of '}{plural(report.rows, 'row')}"
+
+    @property
+    def _of_these(self) -> str:
+        use = "held out" if self.split and self.split[1] else "used"
+        return f" ({len(self):,} of them {use})" if len(self) < self.cache.report.usable else ""
+
+    def _remarks(self) -> list[str]:
+        """Of a split, only the training side has them."""
+        if self.split and self.split[1]:
+            return []
+        return [
+            f"{part.name}: {plural(rows, 'row')}, and {part.share:.1%} of those drawn, so each is seen "
+            f"{part.share * len(self) / rows:.2g} times in an epoch."
+            for part, rows in zip(self.parts, self.part_rows, strict=True)
+        ] + self.cache.report.losses(self.data)
 
 
 class ChatDataset(Dataset):
@@ -90,9 +161,9 @@ class ChatDataset(Dataset):
                 f"data.reasoning=split repeats history: {factor:.2f} times the tokens of one sample a chat. "
                 "data.reasoning=template repeats nothing, but trains earlier turns without their reasoning."
             )
-        elif self.data.reasoning == "split":
+        elif self.data.reasoning == "split" and report.usable > report.documents + report.added_rows:
             lines.append("data.reasoning=split repeats no history here: one sample a chat, as with `template`.")
-        lines += report.losses(self.data)
+        lines += self._remarks()
         if self.data.reasoning == "template" and "reasoning lost" in report.notes:
             lines.append("data.reasoning=split keeps the reasoning of earlier turns, if the template shows any.")
         return "\n  ".join(lines)
@@ -100,7 +171,7 @@ class ChatDataset(Dataset):
 
 class PromptDataset(Dataset):
     def __getitem__(self, index: int) -> Prompt:
-        index, arrays = range(len(self))[index], self.cache.arrays
+        index, arrays = int(self.cache_rows[index]), self.cache.arrays
         record = self._record(index)
         record["images"] = [ImageSpan(*fields) for fields in record.get("images", [[]])[0]]
         tokens = arrays["tokens"][self.cache.span("sample_ends", index)].tolist()
@@ -111,25 +182,62 @@ class PromptDataset(Dataset):
 
     def summary(self) -> str:
         report = self.cache.report
-        lines = [f"{self._rows_used()} as prompts, {plural(report.tokens, 'token')}.", *report.losses(self.data)]
+        lines = [f"{self._rows_used()} as prompts, {plural(report.tokens, 'token')}.", *self._remarks()]
         if report.cut_rows and self.data.overlong == "right":
             lines.append("A cut on the right takes the generation prompt with it; `left` and `middle` keep it.")
         return "\n  ".join(lines)
 
 
-def load_chats(files: str | list[str], renderer: Renderer, data: DataConfig) -> ChatDataset:
-    return ChatDataset(*_load(files, Encoder(renderer, data, prompts=False)), data)
+class PreferenceDataset(Dataset):
+    """A row is a pair or, for KTO, may be one answer. An answer of several turns may take several samples."""
+
+    def __getitem__(self, index: int) -> list[tuple[list[Sample], bool]]:
+        """Returns each answer's samples, and whether it is a chosen one."""
+        pairs = zip(self.samples(index), self._record(int(self.cache_rows[index]))["chosen"], strict=True)
+        return [([sample for sample, _ in own], chosen) for chosen, own in groupby(pairs, lambda pair: pair[1])]
+
+    @property
+    def longest(self) -> int:
+        """Of a whole row, since a pair has to be in one micro-batch."""
+        return int(np.diff(self.cache.arrays["sample_ends"][self.cache.arrays["row_ends"] - 1], prepend=0).max())
+
+    def summary(self) -> str:
+        report = self.cache.report
+        counts = f"{plural(report.tokens, 'token')}, {report.targets:,} of them in answers"
+        return "\n  ".join([f"{self._rows_used()} as preferences, {counts}.", *self._remarks()])
+
+
+def load_chats(files: Files, renderer: Renderer, data: DataConfig) -> ChatDataset:
+    """Also takes plain text and token ids."""
+    return _load(ChatDataset, files, Encoder(renderer, data, prompts=False))
 
 
 def load_prompts(
-    files: str | list[str], renderer: Renderer, data: DataConfig, tools: list[dict] | None = None
+    files: Files, renderer: Renderer, data: DataConfig, tools: list[dict] | None = None, answers: bool = False
 ) -> PromptDataset:
-    return PromptDataset(*_load(files, Encoder(renderer, data, prompts=True, tools=tools)), data)
+    return _load(PromptDataset, files, Encoder(renderer, data, prompts=True, tools=tools, answers=answers))
 
 
-def _load(files: str | list[str], encoder: Encoder) -> tuple[str, Cache]:
-    check_mapping(encoder.data.columns)
-    name = printable(files if isinstance(files, str) else ", ".join(files))
-    cache = open_cache(find_sources(files, encoder.renderer.legacy), encoder)
-    cache.report.check(name, encoder.data)
-    return name, cache
+def preference_loader(config: PreferenceConfig) -> Callable[[Files, Renderer, DataConfig], PreferenceDataset]:
+    """KTO also takes rows that have one answer and a label."""
+    kinds = "any" if config.loss == "kto" else "pairs"
+    return lambda files, renderer, data: _load(PreferenceDataset, files, Encoder(renderer, data, False, None, kinds))
+
+
+def _load[D: Dataset](kind: type[D], files: Files, encoder: Encoder) -> D:
+    data, names = encoder.data, [files] if isinstance(files, str) else list(files)
+    check_mapping(data.columns)
+    entries = [[name] for name in names] if isinstance(files, dict) else [names]
+    sources = [find_sources(entry, encoder.renderer.legacy, data.columns.values()) for entry in entries]
+    cache, name = open_cache([one for own in sources for one in own], encoder), printable(", ".join(names))
+    cache.report.check(name, data)
+    if not isinstance(files, dict):
+        return kind(name, cache, data)
+    ends = np.searchsorted(
+        cache.arrays["numbers"], np.cumsum(cache.source_rows)[np.cumsum(list(map(len, sources))) - 1]
+    )
+    shares = (weight / sum(files.values()) for weight in files.values())
+    mixed = kind(name, cache, data, parts=tuple(map(Part, map(printable, names), shares, ends.tolist())))
+    if empty := [part.name for part, rows in zip(mixed.parts, mixed.part_rows, strict=True) if not rows]:
+        raise UserError(f"{empty[0]} has no usable row, but data.train gives it a share. Remove it there.")
+    return mixed

@@ -1,17 +1,22 @@
 """One row to what the cache keeps of it. This is the work that runs in parallel."""
 
+import hashlib
 import json
 import os
 from dataclasses import astuple, dataclass, field, replace
+from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from mcore_rl.data.chat import Chat, Columns, read_chat, read_prompt
+from mcore_rl.data.chat import Chat, Columns, document_column, read_chat, read_prompt
+from mcore_rl.data.documents import text_tokens, token_samples, windows
 from mcore_rl.data.images import PAD, PLACEHOLDER, ImageReader, check_count, expand, keep, lift_images
 from mcore_rl.data.long_text import overflow, without_middle
 from mcore_rl.data.nulls import without_nulls
 from mcore_rl.data.parsing import RawRow, parse_row
+from mcore_rl.data.preferences import read_answers
 from mcore_rl.data.problems import OVERLONG, BadRow
 from mcore_rl.data.reading import Reading
 from mcore_rl.data.renderer import Renderer
@@ -35,6 +40,13 @@ class EncodedRow:
     notes: set[str] = field(default_factory=set)
     unread_columns: list[str] = field(default_factory=list)
     cut_tokens: int = 0
+    keys: list[int] = field(default_factory=list)
+    """A hash of its prompt. With one for each sample, each sample is a row of its own."""
+
+    def as_rows(self) -> list["EncodedRow"]:
+        if len(self.keys) == 1:
+            return [self]
+        return [EncodedRow([sample], keys=[key]) for sample, key in zip(self.samples, self.keys, strict=True)]
 
 
 @dataclass
@@ -44,6 +56,10 @@ class Encoder:
     prompts: bool
     tools: list[dict] | None = None
     """Offered in every prompt, in place of a row's own."""
+    preferences: str = ""
+    """`pairs`, or `any` if a row may also be one answer with a label."""
+    answers: bool = False
+    """Whether a prompt comes with the tokens of the row's own answer."""
     pictures = Moved()
 
     def __post_init__(self) -> None:
@@ -59,7 +75,7 @@ class Encoder:
                 fields, given = lift_images(fields, self.renderer.legacy)
                 self._images = [self.image_reader.read(one, raw.folder) for one in given]
             columns = Columns(fields, self.data.columns, Reading(self.renderer.legacy))
-            row = self._prompt(columns, raw.origin) if self.prompts else self._chat(columns)
+            row = self._row(columns, raw, report)
         except BadRow as error:
             report.bad.setdefault(error.kind, Tally(0, raw.origin, error.detail)).count += 1
             return None
@@ -68,10 +84,11 @@ class Encoder:
             row.record = json.dumps(json.loads(row.record or "{}") | {"images": placed}).encode()
             row.meaning += "".join(digest for _, digest in self._images).encode()
             row.notes.add("images")
-        report.usable += 1
+        report.usable += len(row.keys)
+        report.added_rows += len(row.keys) - 1
         report.samples += len(row.samples)
         report.tokens += sum(map(len, row.samples))
-        report.repeated_tokens += sum(map(len, row.samples[:-1]))
+        report.repeated_tokens += 0 if self.preferences or len(row.keys) > 1 else sum(map(len, row.samples[:-1]))
         report.cut_rows += bool(row.cut_tokens)
         report.cut_tokens += row.cut_tokens
         for note in sorted(row.notes | columns.reading.notes):
@@ -79,9 +96,65 @@ class Encoder:
         report.add_unread(row.unread_columns, columns.reading.unread_keys)
         return row
 
-    def _chat(self, columns: Columns) -> EncodedRow:
-        chat = read_chat(columns, self.data)
-        row = EncodedRow([], unread_columns=columns.unused_names())
+    def _row(self, columns: Columns, raw: RawRow, report: Report) -> EncodedRow:
+        if self.prompts:
+            return self._prompt(columns, raw.origin)
+        if self.preferences:
+            row = self._preference(columns)
+        elif kind := document_column(columns):
+            row = self._document(columns, kind, raw.piece)
+            report.documents += 1
+        else:
+            row = self._chat(read_chat(columns, self.data))
+        row.unread_columns = columns.unused_names()
+        return row
+
+    def _document(self, columns: Columns, kind: str, piece: tuple[bool, bool] | None) -> EncodedRow:
+        row, limit = EncodedRow([]), self.data.max_length
+        if self._images:
+            raise BadRow("bad image", "it has an image, which plain text has no place for. Make it a chat.")
+        if kind == "text":
+            row.samples += windows(text_tokens(columns.take(kind), self.renderer, *piece or ()), limit)
+        for sample in token_samples(columns, self.renderer.vocab_size) if kind == "input_ids" else ():
+            # Splitting would part an answer from its prompt, so only what is trained throughout is split.
+            row.samples += windows(sample.tokens, limit) if sample.loss_mask[1:].all() else [self._cut(sample, row)]
+        if not (samples := [sample for sample in row.samples if sample.loss_mask.any()]):
+            raise BadRow("no target", "none of its tokens is trained. A document's first token never is.")
+        # A text file may be all the data that there is, so its windows may go to both sides of a split.
+        prompts = [sample if piece else samples[0] for sample in samples]
+        keys = [_key(one.tokens[: None if one.loss_mask[1] else one.loss_mask.argmax()].tolist()) for one in prompts]
+        return replace(row, samples=samples, keys=keys)
+
+    def _preference(self, columns: Columns) -> EncodedRow:
+        answers = read_answers(columns, self.data)
+        if len(answers) == 1 and self.preferences == "pairs":
+            raise BadRow("no preference", "it has one answer and a label, which only preference.loss=kto learns from.")
+        texts = [one.content for one in answers if isinstance(one.content, str)]
+        sides = (
+            self._texts(texts)
+            if texts
+            else [self._chat(one.content) for one in answers if isinstance(one.content, Chat)]
+        )
+        chosen = [answer.chosen for answer, side in zip(answers, sides, strict=True) for _ in side.samples]
+        record = json.dumps({"chosen": chosen}).encode()
+        samples, notes = [one for side in sides for one in side.samples], {n for side in sides for n in side.notes}
+        cut = sum(side.cut_tokens for side in sides)
+        return EncodedRow(samples, record, record, notes, cut_tokens=cut, keys=sides[0].keys)
+
+    def _texts(self, texts: list[str]) -> list[EncodedRow]:
+        """Their prompt is what they begin with alike."""
+        tokens = [text_tokens(text, self.renderer) for text in texts]
+        shortest = min(map(len, tokens))
+        start = max(1, int(np.append(tokens[0][: shortest - 1] != tokens[1][: shortest - 1], True).argmax()))
+        sides = [EncodedRow([], keys=[_key(tokens[0][:start].tolist())]) for _ in texts]
+        for side, own in zip(sides, tokens, strict=True):
+            side.samples.append(self._cut(Sample(own, np.arange(len(own)) >= start), side))
+            if not side.samples[0].loss_mask.any():
+                raise _nothing_left(self.data)
+        return sides
+
+    def _chat(self, chat: Chat) -> EncodedRow:
+        row = EncodedRow([], keys=[self._prompt_key(chat)])
         self._check_images(chat)
         turns = target_turns(chat, row.notes)
         if self.data.reasoning == "split":
@@ -99,25 +172,46 @@ class Encoder:
             else:
                 row.notes.add("cut bare")
         if not row.samples:
-            detail = f"data.overlong={self.data.overlong} leaves none of its answer. Raise data.max_length."
-            raise BadRow(OVERLONG, detail)
+            raise _nothing_left(self.data)
         return row
 
     def _prompt(self, columns: Columns, origin: str) -> EncodedRow:
         chat, for_reward = read_prompt(columns, self.data)
         chat = replace(chat, tools=self.tools or chat.tools)
         self._check_images(chat)
+        rendering = Rendering(self.renderer.render(chat.messages, chat.tools, chat.enable_thinking, prompt=True))
+        answer = {"answer": self._answer(columns, chat, rendering.text)} if self.answers else {}
         row = EncodedRow(
             [],
-            record=json.dumps({"origin": origin, **vars(chat), **for_reward}).encode(),
-            meaning=json.dumps(without_nulls(for_reward), sort_keys=True).encode(),  # parquet drops null keys
+            record=json.dumps({"origin": origin, **vars(chat), **for_reward, **answer}).encode(),
+            meaning=json.dumps(without_nulls(for_reward | answer), sort_keys=True).encode(),  # parquet drops null keys
+            keys=[self._prompt_key(chat)],
         )
-        rendering = Rendering(self.renderer.render(chat.messages, chat.tools, chat.enable_thinking, prompt=True))
         note_losses(chat, rendering, row.notes)
         if for_reward["ground_truth"] is None:
             row.notes.add("no truth")
         row.samples.append(self._fit(rendering, row))
         return row
+
+    def _answer(self, columns: Columns, chat: Chat, prompt: str) -> list[int]:
+        """Returns the tokens that follow the prompt in the row's own last answer."""
+        answered = [*chat.messages, read_chat(columns, self.data).messages[-1]]
+        text = self.renderer.render(answered, chat.tools, chat.enable_thinking)
+        end = text.rfind(self.renderer.end_of_turn, len(prompt))
+        if answered[-1]["role"] != "assistant" or end < 0 or not text.startswith(prompt):
+            remedy = "End the row on an answer, and set data.enable_thinking to whether that has reasoning."
+            raise BadRow("turns not found", f"the template does not continue its prompt with an answer. {remedy}")
+        tokens = self.renderer.encode(text[len(prompt) : end + len(self.renderer.end_of_turn)]).ids
+        if len(tokens) > self.data.max_length:
+            raise _overlong(f"an answer of {len(tokens)}", self.data.max_length)
+        return tokens
+
+    def _prompt_key(self, chat: Chat) -> int:
+        """Hashes the chat up to its first answer, so that the longer and shorter versions of one stay together."""
+        asked = next(number for number, message in enumerate(chat.messages) if message["role"] == "user")
+        rest = takewhile(lambda message: message["role"] != "assistant", chat.messages[asked:])
+        texts = [message["content"].strip() for message in (*chat.messages[:asked], *rest)]
+        return _key([texts, [digest for _, digest in self._images]])
 
     def _check_images(self, chat: Chat) -> None:
         if self._images or any(PLACEHOLDER in message["content"] for message in chat.messages):
@@ -134,7 +228,10 @@ class Encoder:
         row.cut_tokens += (len(rendering.text) - len(shown.text)) * len(sample) // len(shown.text)  # an estimate
         if self._images:
             sample = expand(sample, self.renderer.encode(PAD).ids[0], [image for image, _ in self._images])
-        if len(sample) <= limit:
+        return self._cut(sample, row)
+
+    def _cut(self, sample: Sample, row: EncodedRow) -> Sample:
+        if len(sample) <= (limit := self.data.max_length):
             return sample
         if self.data.overlong not in CUTS:
             raise _overlong(len(sample), limit)
@@ -153,3 +250,11 @@ def cache_root(data: DataConfig) -> Path:
 def _overlong(tokens: object, limit: int) -> BadRow:
     remedy = "Raise that, or set data.overlong to drop, left, right or middle."
     return BadRow(OVERLONG, f"it has {tokens} tokens, but data.max_length is {limit}. {remedy}")
+
+
+def _nothing_left(data: DataConfig) -> BadRow:
+    return BadRow(OVERLONG, f"data.overlong={data.overlong} leaves none of its answer. Raise data.max_length.")
+
+
+def _key(prompt: list[Any]) -> int:
+    return int.from_bytes(hashlib.blake2b(json.dumps(prompt).encode(), digest_size=8).digest())

@@ -65,7 +65,9 @@ def lift_images(row: dict[str, Any], legacy: bool = False) -> tuple[dict[str, An
         if not isinstance(value, dict):
             return value
         if str(value.get("type") or next(filter(value.get, KINDS), "")).lower() in KINDS and "role" not in value:
-            if source := next(filter(None, map(value.get, (*KINDS, "url", "path", "bytes"))), None):
+            if isinstance(given := value.get("source"), dict):  # Anthropic's form
+                inline.append(given.get("url") or f"data:;base64,{given.get('data')}")
+            elif source := next(filter(None, map(value.get, (*KINDS, "url", "path", "bytes"))), None):
                 inline.append(source)
             return {"type": "text", "text": PLACEHOLDER}
         parts = ("content", "value", "text")

@@ -1,23 +1,37 @@
-"""Whether data is read as chats to learn from, or as prompts to answer."""
+"""Whether data is read as chats to learn from, as prompts to answer, or as preferences."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
 
-from mcore_rl.data.chat import Columns, is_prompt_only
+from mcore_rl.data.chat import ANSWER, Columns, is_prompt_only
 from mcore_rl.data.parsing import parse_row
 from mcore_rl.data.problems import BadRow
-from mcore_rl.data.sources import find_sources
+from mcore_rl.data.sources import Files, find_sources
 from mcore_rl.recipe import Recipe
 
 ROWS_TO_TELL = 100
 
 
-def holds_prompts(recipe: Recipe, files: str | list[str]) -> bool:
+def holds_prompts(recipe: Recipe, files: Files) -> bool:
     """It does if the recipe sets a key of RL's, or if the first rows are all laid out for RL alone."""
-    if recipe.asks_for_rl:
-        return True
-    verdicts = []
-    for raw in islice(find_sources(files)[0].rows(), ROWS_TO_TELL):
+    return recipe.asks_for_rl or _all_rows(is_prompt_only, recipe, files)
+
+
+def holds_preferences(recipe: Recipe, files: Files) -> bool:
+    """It does if the recipe sets a key of `preference`, or if the first rows are pairs and SFT is given no answer."""
+    if recipe.asks_for_rl or recipe.asks_for_dpo:
+        return not recipe.asks_for_rl
+    return _all_rows(lambda columns: columns.is_preference_pair and not _has_answer(columns), recipe, files)
+
+
+def _all_rows(test: Callable[[Columns], bool], recipe: Recipe, files: Files) -> bool:
+    verdicts, mapping = [], recipe.data.columns
+    for raw in islice(find_sources(files, columns=mapping.values())[0].rows(), ROWS_TO_TELL):
         with suppress(BadRow):  # loading reports it
-            verdicts.append(is_prompt_only(Columns(parse_row(raw.text), recipe.data.columns)))
+            verdicts.append(test(Columns(parse_row(raw.text), mapping)))
     return bool(verdicts) and all(verdicts)
+
+
+def _has_answer(columns: Columns) -> bool:
+    return bool(columns.first(*ANSWER)) or "messages" in columns.found

@@ -7,6 +7,7 @@ import json
 import re
 from typing import Any
 
+from mcore_rl.data.anthropic import unfolded
 from mcore_rl.data.parsing import parse_json
 from mcore_rl.data.problems import BadRow, quote
 from mcore_rl.data.reading import Reading
@@ -43,7 +44,7 @@ def read_messages(items: Any, reading: Reading | None = None) -> list[Message]:
         raise BadRow("too large", f"it has {len(items):,} messages; the limit is {MAX_MESSAGES:,}. Split the chat.")
     messages: list[Message] = []
     last_role = ""
-    for number, item in enumerate(items, 1):
+    for number, item in ((place, one) for place, given in enumerate(items, 1) for one in unfolded(given)):
         try:
             role, message = _read_message(item, reading)
         except BadRow as error:
@@ -59,7 +60,7 @@ def read_messages(items: Any, reading: Reading | None = None) -> list[Message]:
     return messages
 
 
-def read_tools(tools: Any) -> list[dict[str, Any]] | None:
+def read_tools(tools: Any, reading: Reading | None = None) -> list[dict[str, Any]] | None:
     """Bare function schemas are wrapped, as they are in a request to a server."""
     tools = decoded(tools, "the list of tools")
     if not tools:
@@ -68,7 +69,9 @@ def read_tools(tools: Any) -> list[dict[str, Any]] | None:
     for item in tools if isinstance(tools, list) else [tools]:
         tool = decoded(item, "a tool")
         if isinstance(tool, dict) and "function" not in tool:
-            tool = {"type": "function", "function": {key: value for key, value in tool.items() if key != "type"}}
+            names = {} if reading and reading.legacy else {"input_schema": "parameters"}  # Anthropic's word
+            function = {names.get(key, key): value for key, value in tool.items() if key != "type"}
+            tool = {"type": "function", "function": function}
         if not (isinstance(tool, dict) and isinstance(tool["function"], dict) and tool["function"].get("name")):
             raise BadRow("bad tool", f"the tool {quote(item)} has no name. Give each tool as a function's schema.")
         wrapped.append(tool)

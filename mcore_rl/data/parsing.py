@@ -25,6 +25,8 @@ class RawRow(NamedTuple):
     text: str
     folder: Path = Path()
     """Where the paths of its images start."""
+    piece: tuple[bool, bool] | None = None
+    """For a part of a text file: whether it is the first, and whether it is the last."""
 
 
 def parse_row(text: str) -> dict[str, Any]:

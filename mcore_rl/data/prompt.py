@@ -21,3 +21,5 @@ class Prompt:
     ground_truth: Any = None
     extra_info: dict[str, Any] = field(default_factory=dict)
     images: list[ImageSpan] = field(default_factory=list)
+    answer: list[int] = field(default_factory=list)
+    """For SPIN: the tokens of the row's own answer."""

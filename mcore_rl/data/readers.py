@@ -1,35 +1,41 @@
-"""A file to rows of JSON text, a few at a time. The format is told from the bytes, not from the name."""
+"""A file to rows of JSON text, a few at a time. The bytes tell the format; only CSV and plain text need a name."""
 
 import gzip
 import io
 import json
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import IO, Any
 
 from mcore_rl.bridges.locate import LFS_REMEDY, is_lfs_pointer
+from mcore_rl.data.chat import STANDARD_NAMES
+from mcore_rl.data.delimited import delimited_rows
 from mcore_rl.data.parsing import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, RawRow, describe_syntax_error
 from mcore_rl.data.problems import printable
-from mcore_rl.data.tables import BATCH_ROWS, parquet_rows
+from mcore_rl.data.tables import ARROW_HEADS, BATCH_ROWS, ipc_rows, parquet_rows
 from mcore_rl.errors import UserError
 
 BLOCK_CHARS = 2**16
+PIECE_CHARS = 2**20
+"""Of a text file, which is one document of any length."""
 
-OTHER_FORMATS = {".csv", ".tsv", ".xlsx", ".xls", ".arrow", ".zip", ".zst", ".bz2", ".xz", ".tar", ".pkl"}
+OTHER_FORMATS = {".xlsx", ".xls", ".zip", ".zst", ".bz2", ".xz", ".tar", ".pkl"}
 
 _ARRAY = re.compile(r"\[(?!.*\][ \t]*\n\s*[\[{])")  # unless it ends with its line, and another value follows
 _INDENTED_OBJECT = re.compile(r"\{[ \t]*\n|\{.*[\[{,][ \t]*\n[ \t]+\S")
+_JSON_ROWS = re.compile(r'\s*(\[\s*)*\{\s*"[^"\n]*"\s*:')
 _SPACE = re.compile(r"[\s\ufeff]*")
 
 
-def read_file(path: Path, progress: Callable[[float], object]) -> Iterator[RawRow]:
-    """`progress` is told, now and then, what share of the file has been read."""
+def read_file(path: Path, progress: Callable[[float], object], columns: Collection[str] = ()) -> Iterator[RawRow]:
+    """`progress` is told, now and then, what share of the file has been read. `columns` are the user's own names."""
     name = printable(str(path))
     if path.suffix.lower() in OTHER_FORMATS:
-        raise UserError(f"{name}: {path.suffix} files are not read. Save it as JSONL, a JSON array or parquet.")
+        raise UserError(f"{name}: {path.suffix} files are not read. Save it as JSONL, JSON, CSV, parquet or Arrow.")
     try:
         if is_lfs_pointer(path):
             raise UserError(f"{name} {LFS_REMEDY}")
@@ -38,19 +44,38 @@ def read_file(path: Path, progress: Callable[[float], object]) -> Iterator[RawRo
             stream: Any = file
             if stream.peek(2).startswith(b"\x1f\x8b"):
                 stream = stack.enter_context(gzip.open(stream))
-            head = stream.peek(4)[:4]
+            head, kind = stream.peek(4)[:4], Path(path.name.lower().removesuffix(".gz")).suffix
             if head == b"PAR1":
                 rows = parquet_rows(stream, name)
+            elif head in ARROW_HEADS:
+                rows = ipc_rows(stream, name)
             else:
                 # Bytes that are not UTF-8 pass as surrogates, so that parse_row can name their line.
                 text = io.TextIOWrapper(stream, json.detect_encoding(head), errors="surrogateescape")
-                rows = _text_rows(stack.enter_context(text), name)
+                rows = _rows_by_kind(stack.enter_context(text), name, kind, columns)
             for count, row in enumerate(rows):
                 if count % BATCH_ROWS == 0:
                     progress(file.tell() / path.stat().st_size)
                 yield row
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise UserError(f"Cannot read {name}: {printable(str(error))}. Is it damaged or cut short?") from None
+
+
+def _rows_by_kind(stream: IO[str], name: str, kind: str, columns: Collection[str]) -> Iterator[RawRow]:
+    is_json = _JSON_ROWS.match(stream.read(BLOCK_CHARS))
+    stream.seek(0)
+    if kind in (".csv", ".tsv") and not is_json:
+        return delimited_rows(stream, name, {*STANDARD_NAMES, *columns}, "," if kind == ".csv" else "\t")
+    return _pieces(stream, name) if kind == ".txt" and not is_json else _text_rows(stream, name)
+
+
+def _pieces(stream: IO[str], name: str) -> Iterator[RawRow]:
+    pieces = iter(lambda: stream.read(PIECE_CHARS) + stream.readline(PIECE_CHARS), "")
+    line = 1
+    for number, (piece, following) in enumerate(pairwise(chain(pieces, [""]))):
+        text = json.dumps({"text": piece}, ensure_ascii=False)
+        yield RawRow(f"{name}, from line {line}", text, piece=(number == 0, not following))
+        line += piece.count("\n")
 
 
 def _text_rows(stream: IO[str], name: str) -> Iterator[RawRow]:

@@ -31,17 +31,25 @@ class Renderer:
         """Whether rows are read and tokenised as release 0.1.0 did, for a run that it began."""
         self.split_restored = False
         """Whether transformers, left to itself, would split text differently."""
-        self.tokenizer = tokenizer
+        self.tokenizer, self.thinking_changes_history = tokenizer, False
         self.folder = Path(tokenizer.name_or_path)
         self._backend = tokenizer.backend_tokenizer
         self._backend.no_truncation()  # tokenizer.json may ask for either; transformers turns them off as well
         self._backend.no_padding()
         self.vocab_size: int = max(self._backend.get_vocab().values()) + 1
 
-        self.end_of_turn, end_id = self._find_end_of_turn()
+        eos_ids = list(eos_ids)
+        self.text_end: int | None = next(iter(eos_ids), tokenizer.eos_token_id)
+        """Ends a document. In Qwen's chat models the tokenizer's own is that of a turn, so the config's comes first."""
+        opening = self._backend.encode("").ids[:1]
+        self.text_start: list[int] = opening if opening == [tokenizer.bos_token_id] else []
+
+        self.end_of_turn, end_id = self._find_end_of_turn() if tokenizer.chat_template else ("", None)
         """The text of the token that closes an assistant turn."""
         ends = (end_id, tokenizer.eos_token_id, *eos_ids)
         self.stop_tokens: list[int] = list(dict.fromkeys(token for token in ends if token is not None))
+        if not tokenizer.chat_template:  # plain text needs none, and `render` refuses anything else
+            return
 
         self.generation_prompts = {thinking: self._generation_prompt(thinking) for thinking in (False, True)}
         """What the template adds to ask for an answer, with thinking off and on."""
@@ -59,15 +67,22 @@ class Renderer:
         return re.compile("|".join(map(re.escape, special)))
 
     @classmethod
-    def load(cls, folder: Path, data: DataConfig, trust_remote_code: bool = False, legacy: bool = False) -> "Renderer":
-        """`folder` needs the tokenizer's files, but no weights."""
+    def load(
+        cls,
+        folder: Path,
+        data: DataConfig,
+        trust_remote_code: bool = False,
+        legacy: bool = False,
+        needs_template: bool = True,
+    ) -> "Renderer":
+        """`folder` needs the tokenizer's files, but no weights. Unless it `needs_template`, only a chat asks for one."""
         template = None if data.chat_template is None else _read_template(data.chat_template)
         tokenizer = load_tokenizer(folder, trust_remote_code)
         restored = not legacy and restore_published(tokenizer, folder)
         if template is not None:
             tokenizer.chat_template = template
-        if not tokenizer.chat_template:
-            raise UserError(f"{folder} has no chat template. Give one as data.chat_template=FILE.jinja.")
+        if needs_template:
+            _require_template(tokenizer, folder)
         try:
             renderer = cls(tokenizer, _configured_eos(folder), legacy)
         except BadRow as error:
@@ -80,6 +95,7 @@ class Renderer:
         self, messages: list[Message], tools: Tools = None, enable_thinking: bool | None = None, prompt: bool = False
     ) -> str:
         """The template's text; with `prompt`, ending in the generation prompt. Raises BadRow if it refuses."""
+        _require_template(self.tokenizer, self.folder)
         options = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
         shown = messages if self.legacy else list(map(_hide_mentions, messages))
         try:
@@ -112,7 +128,7 @@ class Renderer:
     def digest(self) -> str:
         """A hash of all that decides the tokens of a chat."""
         parts = [self._backend.to_str(), self.tokenizer.chat_template, self.tokenizer.special_tokens_map, self.legacy]
-        return hashlib.sha256(json.dumps(parts, default=str, sort_keys=True).encode()).hexdigest()
+        return hashlib.sha256(json.dumps([*parts, self.text_end], default=str, sort_keys=True).encode()).hexdigest()
 
     def _find_end_of_turn(self) -> tuple[str, int]:
         _, found, after = self.render([_QUESTION, _ANSWER]).rpartition(_ANSWER["content"])
@@ -130,6 +146,11 @@ class Renderer:
         history = self.render([_QUESTION], enable_thinking=thinking)
         prompt = self.render([_QUESTION], enable_thinking=thinking, prompt=True)
         return prompt[len(history) :] if prompt.startswith(history) else ""
+
+
+def _require_template(tokenizer: Any, folder: Path) -> None:
+    if not tokenizer.chat_template:
+        raise UserError(f"{folder} has no chat template. Give one as data.chat_template=FILE.jinja.")
 
 
 def _hide_mentions(message: Message) -> Message:

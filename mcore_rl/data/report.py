@@ -23,6 +23,7 @@ NOTES = {
     "think mentioned": "an answer mentions </think>, which is trained as text and not taken for the end of reasoning",
     "think unopened": "the text before a </think> is taken for reasoning, though no <think> opens it",
     "null argument": "a tool call has a null argument, which is trained as the template writes it",
+    "equal answers": "`chosen` equals `rejected`, which teaches nothing",
     "preference pair": "only the prompt is used, and not `chosen` or `rejected`",
     "truncated": "the row is marked `truncated`, and training on it teaches the model to stop where it was cut",
     "label 0": "the label is 0, and the answer is used all the same. To mark an answer as bad, write false",
@@ -49,6 +50,10 @@ class Report:
     cut_tokens: int = 0
     repeated_tokens: int = 0
     """What splitting adds: all tokens but those of each chat's last sample."""
+    documents: int = field(default=0, kw_only=True)
+    """The rows of plain text or token ids."""
+    added_rows: int = field(default=0, kw_only=True)
+    """What splitting those has added to `usable`."""
     unread_columns: list[str] = field(default_factory=list)
     unread_keys: list[str] = field(default_factory=list, kw_only=True)
     """Of messages."""

@@ -14,6 +14,8 @@ from mcore_rl.data.problems import printable
 from mcore_rl.errors import UserError
 
 BATCH_ROWS = 256
+ARROW_HEADS = (b"ARRO", b"\xff\xff\xff\xff")
+"""Of Arrow's file format, and of its stream format, which `save_to_disk` writes."""
 IMAGE_HEADS = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF", b"BM", b"II*\0", b"MM\0*")
 
 
@@ -31,6 +33,21 @@ def parquet_rows(stream: IO[bytes], name: str) -> Iterator[RawRow]:
             yield from arrow_rows(table.iter_batches(BATCH_ROWS, use_threads=False), name)
         except (pyarrow.ArrowException, KeyError) as error:
             raise UserError(f"{name} is not a readable parquet file: {printable(str(error))}") from None
+
+
+def ipc_rows(stream: Any, name: str) -> Iterator[RawRow]:
+    import pyarrow
+
+    try:
+        if stream.peek(4).startswith(ARROW_HEADS[0]):
+            file = pyarrow.ipc.open_file(stream)
+            batches = map(file.get_batch, range(file.num_record_batches))
+        else:
+            batches = pyarrow.ipc.open_stream(stream)
+        small = (batch.slice(start, BATCH_ROWS) for batch in batches for start in range(0, len(batch), BATCH_ROWS))
+        yield from arrow_rows(small, name)
+    except (pyarrow.ArrowException, KeyError) as error:
+        raise UserError(f"{name} is not a readable Arrow file: {printable(str(error))}") from None
 
 
 def arrow_rows(batches: Iterable[Any], name: str) -> Iterator[RawRow]:

@@ -3,6 +3,7 @@
 import atexit
 import os
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -116,3 +117,12 @@ def from_all_ranks[T](value: T) -> list[T]:
     values: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
+
+
+def from_first[T](make: Callable[[], T]) -> T:
+    """Rank 0 makes the value, and every rank returns it."""
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return make()
+    value: list[Any] = [None if dist.get_rank() else make()]
+    dist.broadcast_object_list(value)
+    return value[0]

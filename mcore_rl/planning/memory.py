@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mcore_rl.bridges.architecture import Architecture
 from mcore_rl.model.mixers import MIXERS
@@ -33,6 +33,16 @@ class Estimate:
 def estimate_stages(recipe: Recipe, model: Architecture, tokens: int) -> list[Estimate]:
     """Estimates a rank of each pipeline stage, for micro-batches of `tokens`. The layout has to be resolved."""
     return [_stage(recipe, model, stage, tokens) for stage in range(recipe.parallel.pp)]
+
+
+def add_teacher(stages: list[Estimate], recipe: Recipe, model: Architecture, tokens: int) -> None:
+    """Its weights wait on the host. On the GPU they take turns with the student's activations and other teachers."""
+    keeps_nothing = replace(recipe, train=replace(recipe.train, recompute="offload"))
+    for stage, own in zip(stages, estimate_stages(keeps_nothing, model, tokens), strict=True):
+        stage.host["teacher"] = stage.host.get("teacher", 0) + own.gpu["weights"]
+        passing = sum(size for name, size in stage.gpu.items() if name not in ("weights", "gradients", "optimizer"))
+        if (excess := own.gpu["weights"] + own.gpu["activations"] - passing) > 0:
+            stage.gpu["teacher"] = stage.gpu.get("teacher", 0) + excess
 
 
 def _stage(recipe: Recipe, model: Architecture, stage: int, tokens: int) -> Estimate:
@@ -70,7 +80,7 @@ def _stage(recipe: Recipe, model: Architecture, stage: int, tokens: int) -> Esti
     # These do not coincide with the activations' peak, so only their excess over it counts.
     others = {"start-up": 4 * updated * (on_host and width == 2)}  # Megatron makes the master weights on the GPU
     adapted = bool(recipe.lora.rank or recipe.lora.path)  # then the base is the reference, until a reset
-    if recipe.algorithm.kl_coef and (recipe.algorithm.reference_reset_every or not adapted):
+    if recipe.has_reference and (recipe.algorithm.reference_reset_every or not adapted):
         host["reference"] = held * width
         others["reference"] = (held + max(working, logits)) * width
     gpu["activations"] = activations

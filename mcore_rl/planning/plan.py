@@ -1,15 +1,17 @@
 """Whether a recipe fits its GPUs in every phase of a run, and its nodes' host memory."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from mcore_rl.bridges.architecture import Architecture
 from mcore_rl.distributed.placement import Arrangement
 from mcore_rl.inference.layout import PushMemory, push_memory
 from mcore_rl.planning.engine import EngineEstimate
-from mcore_rl.planning.memory import GIB, Estimate, estimate_stages
+from mcore_rl.planning.memory import GIB, Estimate, add_teacher, estimate_stages
 from mcore_rl.planning.nodes import Cluster
 from mcore_rl.recipe import Recipe
+from mcore_rl.recipe.layout import teacher_recipe
 from mcore_rl.weight_sync.sync import SPARE_MEMORY
 
 HEADROOM = 0.1
@@ -58,10 +60,13 @@ class Planner:
     longest: int
     """The most tokens in a sample."""
     headroom: float = HEADROOM
+    teachers: Sequence[Architecture] = ()
 
     def plan(self, recipe: Recipe, engine: EngineEstimate | None = None) -> Plan:
         """Takes a recipe that has passed the run's checks, and in RL the estimate of its engines."""
-        stages = estimate_stages(recipe, self.model, max(recipe.train.tokens_per_microbatch, self.longest))
+        stages = estimate_stages(recipe, self.model, tokens := max(recipe.train.tokens_per_microbatch, self.longest))
+        for path, teacher in zip(recipe.teacher.paths, self.teachers, strict=False):
+            add_teacher(stages, teacher_recipe(recipe, path, teacher), teacher, tokens)
         plan = Plan(recipe, self.cluster.arrange(recipe, engine is not None), engine)
         push = PushMemory(0, 0, 0)
         if engine:

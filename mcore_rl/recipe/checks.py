@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from mcore_rl.errors import UserError
-from mcore_rl.recipe.schema import CriticConfig, Recipe
+from mcore_rl.recipe.schema import CriticConfig, DataConfig, Recipe
 
 
 def walk(section: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any], Any]]:
@@ -33,16 +33,36 @@ def check_values(recipe: Recipe) -> None:
         raise UserError("model.backend=te needs Transformer Engine. `make te` builds it.")
     if recipe.train.min_lr > recipe.train.lr:
         raise UserError(f"train.min_lr ({recipe.train.min_lr}) is above train.lr ({recipe.train.lr}). Lower it.")
-    for name, value in (("data.train", recipe.data.train), ("data.val", recipe.data.val)):
-        items = value if isinstance(value, list) else [value]
-        if value is not None and not all(isinstance(item, str) and item for item in items):
-            raise UserError(f"{name} is {value!r}, but must be a file, a glob, a hub data set, or a list of these.")
+    _check_data(recipe.data)
     adapted = recipe.lora.rank or recipe.lora.path
     if not adapted and (recipe.lora.alpha or recipe.lora.targets):
         raise UserError("lora.alpha or lora.targets is set, but without lora.rank all weights would train. Set it.")
     if adapted and recipe.train.vision_tower == "trained":
         raise UserError("LoRA leaves the vision tower as it is, or the adapter would not be whole. Freeze the tower.")
     _check_rl(recipe)
+    _check_teacher(recipe)
+    _check_self_play(recipe)
+
+
+def _check_data(data: DataConfig) -> None:
+    def are_names(value: Any) -> bool:
+        return all(isinstance(item, str) and item for item in (value if isinstance(value, list | dict) else [value]))
+
+    if data.train is not None and not are_names(data.train):
+        raise UserError(
+            f"data.train is {data.train!r}, but must be a file, a glob, a folder, a hub data set, or a list of these."
+        )
+    for name, share in data.train.items() if isinstance(data.train, dict) else ():
+        if type(share) not in (int, float) or not 0 < share < math.inf:
+            raise UserError(f"data.train gives {name} the share {share!r}, but that must be a number above 0.")
+    is_share = isinstance(data.val, float) and 0 < data.val < 1
+    if not (data.val is None or is_share or (are_names(data.val) and not isinstance(data.val, dict))):
+        raise UserError(
+            f"data.val is {data.val!r}, but must be a file, a glob, a folder, a hub data set, a list of these, or a "
+            "share of data.train between 0 and 1."
+        )
+    if is_share and not data.train:
+        raise UserError(f"data.val={data.val} splits a share off data.train, which is not set.")
 
 
 def _check_rl(recipe: Recipe) -> None:
@@ -59,7 +79,7 @@ def _check_rl(recipe: Recipe) -> None:
         raise UserError(f"algorithm.length_buffer is above rollout.max_new_tokens ({rollout.max_new_tokens}).")
     if algorithm.minibatches > recipe.train.batch_size:
         raise UserError(f"algorithm.minibatches is above the {recipe.train.batch_size} groups of train.batch_size.")
-    if algorithm.reference_reset_every and not algorithm.kl_coef:
+    if algorithm.reference_reset_every and not recipe.has_reference:
         raise UserError("algorithm.reference_reset_every is set, but there is no reference. Set algorithm.kl_coef.")
     if algorithm.filter_groups and rollout.n == 1:
         raise UserError("algorithm.filter_groups would drop every group of one. Raise rollout.n.")
@@ -67,6 +87,38 @@ def _check_rl(recipe: Recipe) -> None:
         raise UserError(f"A key of critic is set, which needs algorithm.advantage=gae, not {algorithm.advantage!r}.")
     if rollout.transport in ("ipc", "host") and not rollout.colocate:
         raise UserError(f"rollout.transport={rollout.transport} needs rollout.colocate=true.")
+
+
+def _check_teacher(recipe: Recipe) -> None:
+    teacher, algorithm = recipe.teacher, recipe.algorithm
+    paths = teacher.path.values() if isinstance(teacher.path, dict) else [teacher.path]
+    if teacher.path is not None and not (paths and all(isinstance(path, str) and path for path in paths)):
+        raise UserError(
+            f"teacher.path is {teacher.path!r}, but must be a model, or a mapping from data_source to models."
+        )
+    if not teacher.path and teacher.coef != 1:
+        raise UserError("teacher.coef is set, but there is no teacher. Set teacher.path.")
+    if teacher.path and (algorithm.pairs or algorithm.loss == "sppo"):
+        raise UserError(f"A teacher gives each token an advantage, which algorithm.loss={algorithm.loss} does not use.")
+    if teacher.path and algorithm.filter_groups:
+        raise UserError("algorithm.filter_groups would drop groups from which the teacher has something to teach.")
+
+
+def _check_self_play(recipe: Recipe) -> None:
+    algorithm, loss = recipe.algorithm, f"algorithm.loss={recipe.algorithm.loss}"
+    if not algorithm.pairs:
+        return
+    used = {"loss", "minibatches", "epochs", "reference_reset_every", "router_replay", "max_refills"}
+    used |= {"filter_groups"} if algorithm.loss == "online_dpo" else set()
+    changed = (name for name, spec, value in walk(algorithm) if name not in used and value != spec.default)
+    if unused := next(changed, None):
+        raise UserError(f"algorithm.{unused} is set, but {loss} has the loss of `preference`, which does not use it.")
+    if recipe.preference.loss == "kto":
+        raise UserError(f"{loss} trains on pairs. Set preference.loss to dpo, ipo or simpo.")
+    if algorithm.loss == "online_dpo" and recipe.rollout.n == 1:
+        raise UserError(f"{loss} sets a group's best episode against its worst. Raise rollout.n.")
+    if algorithm.loss == "spin" and (recipe.rollout.max_turns > 1 or recipe.rollout.environment):
+        raise UserError(f"{loss} sets one answer against the data's. Remove the tools or the environment.")
 
 
 def require(recipe: Recipe, *names: str) -> None:

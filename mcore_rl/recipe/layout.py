@@ -8,7 +8,7 @@ from mcore_rl.bridges.families import family_of
 from mcore_rl.bridges.mixers import mixers_of
 from mcore_rl.bridges.rules import Rule
 from mcore_rl.errors import UserError
-from mcore_rl.recipe.schema import ParallelConfig
+from mcore_rl.recipe.schema import ParallelConfig, Recipe
 
 
 def resolve_layout(parallel: ParallelConfig, model: Architecture, devices: int | None = None) -> ParallelConfig:
@@ -92,3 +92,14 @@ def _stages(parallel: ParallelConfig, model: Architecture) -> list[int]:
             f"that add up to the model's {layers} layers."
         )
     return given
+
+
+def teacher_recipe(student: Recipe, path: str, model: Architecture) -> Recipe:
+    """Returns the recipe by which a teacher lies on the ranks of a student, whose layout has to be resolved."""
+    parallel = replace(student.parallel, layers_per_stage=None)
+    try:
+        parallel = resolve_layout(parallel if model.moe else replace(parallel, ep=1, etp=1), model)
+    except UserError as error:
+        raise UserError(f"The teacher {path} is sharded like the student, and there: {error}") from None
+    train = replace(student.train, mtp_loss=0.0, vision_tower="frozen", recompute="none", optimizer_on_host=False)
+    return Recipe(replace(student.model, path=path, fp8=False), student.data, parallel, train)

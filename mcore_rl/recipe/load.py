@@ -21,6 +21,10 @@ TRUNCATED_SAMPLING = (
     "Truncated sampling draws from another distribution than the one the trainer scores, which biases the "
     "gradient, so training does not offer it. Use validation.top_p and validation.top_k for held-out prompts."
 )
+WHOLE_VALUES = (("data", "train"), ("teacher", "path"))
+"""A later mapping replaces these. Merged, it would keep sources that the user meant to drop."""
+DUMPED = {spec.name for spec in fields(Recipe) if not spec.kw_only}
+"""A recipe that any release has dumped has all these sections."""
 MAX_BYTES = 2**20
 MAX_INTERPOLATIONS, MAX_INTERPOLATED_CHARS = 1000, 2**20
 
@@ -40,14 +44,18 @@ def _load(path: str | Path | None, overrides: Sequence[str]) -> Recipe:
     merged = OmegaConf.structured(Recipe)
     try:
         for origin, values in layers:
-            merged = OmegaConf.merge(merged, _known_keys(values, Recipe(), origin))
+            known = _known_keys(values, Recipe(), origin)
+            for section, name in WHOLE_VALUES:
+                if name in known.get(section, ()):
+                    merged[section][name] = None
+            merged = OmegaConf.merge(merged, known)
         origin = str(path or "overrides")
         recipe = cast(Recipe, OmegaConf.to_object(merged))
     except OmegaConfBaseException as error:
         where = f"{error.full_key}: " if error.full_key else ""
         raise UserError(f"{origin}: {where}{str(error).splitlines()[0]}") from None
     check_values(recipe)
-    by_hand = [values for _, values in layers if len(values) < len(fields(Recipe))]  # a dumped one has every section
+    by_hand = [values for _, values in layers if not values.keys() >= DUMPED]
     recipe.written = frozenset(name for values in by_hand for name in values if values[name])  # type: ignore[misc]
     return recipe
 

@@ -28,8 +28,8 @@ class ModelConfig:
 
 @dataclass
 class DataConfig:
-    train: Any = key(None, "A file, a glob, a hub data set, or a list of these.")
-    val: Any = key(None, "Held-out data, given like `train`.")
+    train: Any = key(None, "A file, glob, folder or hub data set; a list of these; or a mapping of them to shares.")
+    val: Any = key(None, "Held-out data, named like `train`. A number below 1 splits that share off `train`.")
     val_rows: int | None = key(None, "Validate on only the first so many rows.", min=1)
     max_length: int = key(8192, "The most tokens in a sample; in RL, in a prompt.", min=2)
     shuffle: bool = key(True, "Visit the rows in a new seeded order each epoch.")
@@ -75,6 +75,9 @@ class TrainConfig:
     batch_size: int = key(64, "Data rows a step, over all ranks.", min=1)
     tokens_per_microbatch: int = key(16384, "The token budget of a micro-batch, over its TP and CP ranks.", min=1)
     lr: float = key(1e-5, "The peak learning rate.", min=0)
+    optimizer: str = later_key(
+        "adamw", "`muon` updates the layers' matrices, and leaves the rest to AdamW.", choices=("adamw", "muon")
+    )
     min_lr: float = key(0.0, "Where `linear` and `cosine` end.", min=0)
     schedule: str = key("constant", "The learning rate after warm-up.", choices=("constant", "linear", "cosine"))
     warmup_steps: int = key(0, "Steps of linear warm-up.", min=0)
@@ -185,15 +188,17 @@ class RolloutConfig:
 @dataclass
 class AlgorithmConfig:
     advantage: str = key(
-        "grpo", "`grpo`, `dr_grpo`, `rloo`, `reinforce++`, `reinforce++_baseline`, `gae` (a critic), or `file.py:name`."
+        "grpo",
+        "`grpo`, `dr_grpo`, `rloo`, `reinforce++`, `reinforce++_baseline`, `gae` (a critic); for `sppo`, `soft_mean` "
+        "or `win_rate`; or `file.py:name`.",
     )
-    loss: str = key("ppo", "`ppo`, `gspo`, `cispo`, or `file.py:name`.")
+    loss: str = key("ppo", "`ppo`, `gspo`, `cispo`; for self-play `sppo`, `online_dpo`, `spin`; or `file.py:name`.")
     clip_low: float = key(0.2, "The ratio is clipped from 1 - this.", min=0)
     clip_high: float = key(0.2, "The ratio is clipped up to 1 + this.", min=0)
     dual_clip: float = key(3.0, "In `ppo`, the largest ratio that a negative advantage sees.", above=1)
     aggregation: str | None = key(
         None,
-        "How token losses are averaged. Default: `token-mean`; for `gspo`, `seq-mean-token-mean`.",
+        "How token losses are averaged. Default: `token-mean`; for `gspo` and `sppo`, `seq-mean-token-mean`.",
         choices=("token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"),
     )
     gamma: float = key(1.0, "The discount per token.", min=0, max=1)
@@ -224,6 +229,12 @@ class AlgorithmConfig:
     correction_max: float = key(2.0, "Larger weights are capped (`truncate`) or zeroed (`mask`).", min=1)
     correction_min: float = key(0.5, "`mask` also zeroes smaller weights.", min=0, max=1)
     router_replay: bool = key(False, "Train each token on the experts that the sampler chose for it.")
+    sppo_eta: float = later_key(1.0, "In `sppo`, the log-ratio that an advantage of 1 asks for.", above=0)
+
+    @property
+    def pairs(self) -> bool:
+        """Whether the loss is that of `preference`, on pairs."""
+        return self.loss in ("online_dpo", "spin")
 
 
 @dataclass
@@ -277,6 +288,29 @@ class LoraConfig:
 
 
 @dataclass
+class PreferenceConfig:
+    loss: str = key("dpo", "For `mcore-rl dpo`, and for pairs in `rl`.", choices=("dpo", "ipo", "simpo", "kto"))
+    beta: float = key(0.1, "The scale of the implicit reward. SimPO usually takes 2 or more.", above=0)
+    margin: float = key(0.5, "SimPO's target margin, gamma.", min=0)
+    sft_weight: float = key(0.0, "The weight of the chosen answers' mean cross-entropy, added to the loss.", min=0)
+    desirable_weight: float = key(1.0, "In KTO, the weight of a good answer's loss.", min=0)
+    undesirable_weight: float = key(1.0, "In KTO, the weight of a bad answer's loss.", min=0)
+
+
+@dataclass
+class TeacherConfig:
+    path: Any = key(None, "A model to distil on policy, or a mapping from `data_source` to such models.")
+    coef: float = key(1.0, "Times log student less log teacher, it is taken from each token's advantage.", above=0)
+
+    @property
+    def paths(self) -> list[str]:
+        return list(dict.fromkeys(self.path.values())) if isinstance(self.path, dict) else [self.path] * bool(self.path)
+
+    def path_for(self, data_source: str) -> str:
+        return self.path[data_source] if isinstance(self.path, dict) else self.path
+
+
+@dataclass
 class Recipe:
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
@@ -291,6 +325,8 @@ class Recipe:
     logging: LoggingConfig = field(default_factory=LoggingConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
     critic: CriticConfig = field(default_factory=CriticConfig)
+    preference: PreferenceConfig = field(default_factory=PreferenceConfig, kw_only=True)
+    teacher: TeacherConfig = field(default_factory=TeacherConfig, kw_only=True)
     written: ClassVar[frozenset[str]] = frozenset()
     """The sections that the user wrote, be it with their defaults."""
 
@@ -299,6 +335,17 @@ class Recipe:
         return self.algorithm.advantage == "gae"
 
     @property
+    def has_reference(self) -> bool:
+        """Whether an RL run keeps a second set of weights."""
+        return bool(self.algorithm.kl_coef) or (self.algorithm.pairs and self.preference.loss != "simpo")
+
+    @property
     def asks_for_rl(self) -> bool:
-        sections = ("rollout", "algorithm", "critic", "reward", "validation", "ray")
-        return any(name in self.written or getattr(self, name) != getattr(Recipe(), name) for name in sections)
+        return any(map(self._asks_for, ("rollout", "algorithm", "critic", "reward", "validation", "ray", "teacher")))
+
+    @property
+    def asks_for_dpo(self) -> bool:
+        return self._asks_for("preference") and not self.asks_for_rl
+
+    def _asks_for(self, section: str) -> bool:
+        return section in self.written or getattr(self, section) != getattr(Recipe(), section)

@@ -9,6 +9,7 @@ from mcore_rl.bridges.source import Source
 from mcore_rl.data.dataset import PromptDataset, load_prompts
 from mcore_rl.data.images import ImageReader
 from mcore_rl.data.renderer import Renderer
+from mcore_rl.data.sources import Files
 from mcore_rl.inference.engine import most_positions
 from mcore_rl.inference.pool import Engines
 from mcore_rl.recipe import DataConfig, RewardConfig, RolloutConfig
@@ -30,10 +31,10 @@ class Task:
             self._environment = resolve("rollout.environment", rollout.environment, {})
         self._tools = load_tools(rollout.tools) if rollout.tools else []
 
-    def load_prompts(self, files: str | list[str], renderer: Renderer, data: DataConfig) -> PromptDataset:
+    def load_prompts(self, files: Files, renderer: Renderer, data: DataConfig, answers: bool = False) -> PromptDataset:
         """The tools' schemas are part of every prompt."""
         schemas = [tool.legacy_schema if renderer.legacy else tool.schema for tool in self._tools]
-        return load_prompts(files, renderer, data, schemas or None)
+        return load_prompts(files, renderer, data, schemas or None, answers)
 
     def prepare(self, datasets: Iterable[PromptDataset], renderer: Renderer, source: Source) -> int:
         """Checks the ground truths and the parsers. Returns the most tokens that an episode can have."""

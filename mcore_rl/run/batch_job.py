@@ -54,7 +54,7 @@ def _attempt(job: Job, loop: str, command: list[str], recipe: Recipe, stop: Stop
         if (left := job.minutes_left()) is not None:
             command = [*command, f"train.max_minutes={max(0.01, min(left, recipe.train.max_minutes or left)):.2f}"]
         stop.at_once = False
-        if loop == "sft":
+        if loop != "rl":
             status = _wait(job.start_ranks(command), job.terminate_tasks, stop)
             return 2 if status == REFUSED else status
         driver = subprocess.Popen(command)

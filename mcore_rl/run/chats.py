@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 
+from mcore_rl.algorithms.loss import CrossEntropy, CrossEntropyBySource
 from mcore_rl.data.dataset import ChatDataset
 from mcore_rl.data.packer import balance, cost
 from mcore_rl.data.sample import Sample
@@ -31,6 +33,9 @@ def load_share(share: "Share", data: ChatDataset, rows: Sequence[int]) -> list[S
     loads = [sum(costs[place][part]) for place, part in units]
     dealt = balance(sorted(range(len(units)), key=lambda index: -loads[index]), loads, share.count)[share.index]
     loaded = {place: data[rows[place]] for place in {units[index][0] for index in dealt}}
+    for place, samples in loaded.items() if data.parts else ():
+        for sample in samples:
+            sample.target_data["source"] = np.full(sample.num_targets, data.part_of(rows[place]))
     return [sample for place, part in map(units.__getitem__, sorted(dealt)) for sample in loaded[place][part]]
 
 
@@ -51,10 +56,23 @@ def step_metrics(trainer: "Trainer", outcome: Outcome, update: dict[str, float],
     return metrics
 
 
+def loss_for(data: ChatDataset) -> CrossEntropy:
+    return CrossEntropyBySource(len(data.parts)) if data.parts else CrossEntropy()
+
+
+def losses_by_source(data: ChatDataset, outcome: Outcome) -> dict[str, float]:
+    shares = {number: share for number in range(len(data.parts)) if (share := outcome.means.get(f"{number} share"))}
+    return {f"train/loss/{data.parts[at].name}": outcome.means[f"{at} loss"] / share for at, share in shares.items()}
+
+
 def validation_loss(share: "Share", data: ChatDataset, batch_size: int) -> dict[str, float]:
-    own, targets = 0.0, 0
+    sums = torch.zeros(max(1, len(data.parts)), 2, dtype=torch.float64)
     for start in range(0, len(data), batch_size):
-        outcome = share.score(load_share(share, data, range(start, min(start + batch_size, len(data)))))
-        own -= sum(float(logprobs.sum(dtype=float)) for logprobs in outcome.logprobs)
-        targets += outcome.targets
-    return {"val/loss": float(share.sum(torch.tensor([own], dtype=torch.float64))) / targets}
+        samples = load_share(share, data, range(start, min(start + batch_size, len(data))))
+        for sample, logprobs in zip(samples, share.score(samples).logprobs, strict=True):
+            source = sample.target_data.get("source", [0])[0]
+            sums[source] += torch.tensor([-logprobs.sum(dtype=float), len(logprobs)])
+    sums = share.sum(sums)
+    by_source = zip(data.parts, sums.tolist(), strict=False)
+    metrics = {f"val/loss/{part.name}": total / targets for part, (total, targets) in by_source if targets}
+    return {"val/loss": float(sums[:, 0].sum() / sums[:, 1].sum())} | metrics

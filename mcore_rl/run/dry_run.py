@@ -21,9 +21,10 @@ from mcore_rl.inference.engine import EngineSpec, most_positions
 from mcore_rl.inference.pool import ENGINE
 from mcore_rl.planning.nodes import Cluster
 from mcore_rl.recipe import Recipe
-from mcore_rl.recipe.layout import world_size
+from mcore_rl.recipe.layout import teacher_recipe, world_size
 from mcore_rl.rollout.task import Task
 from mcore_rl.run.inputs import checked_for_training
+from mcore_rl.run.teachers import teacher_models
 
 
 class ConfigSource(Source):
@@ -69,6 +70,8 @@ class DryRun:
     def layout(self, recipe: Recipe) -> Recipe:
         gpus = self.cluster.gpus
         recipe = checked_for_training(recipe, self.source, trainer_gpus(recipe.rollout, gpus) if self.rl else gpus)
+        for path, model in zip(recipe.teacher.paths, teacher_models(recipe), strict=True):
+            teacher_recipe(recipe, path, model)
         if self.rl:
             count_engines(recipe.rollout, world_size(recipe.parallel), on_gpu=True)
         elif len(self.cluster.nodes) > 1:  # torchrun starts a rank on every GPU

@@ -1,20 +1,18 @@
 """A run's model and data, with everything checked that can be before a worker starts."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from mcore_rl.bridges.formats import open_model
 from mcore_rl.bridges.source import VISION, Source
 from mcore_rl.data.dataset import Dataset
+from mcore_rl.data.held_out import Load, report_overlap, training_rows, validation_rows
 from mcore_rl.data.renderer import Renderer
 from mcore_rl.errors import UserError
 from mcore_rl.model.additions import choose_lora, require_mtp
-from mcore_rl.recipe import DataConfig, Recipe
+from mcore_rl.recipe import Recipe
 from mcore_rl.recipe.layout import check_fp8, resolve_layout
 from mcore_rl.utils.logs import log
-
-type Load[D] = Callable[[str | list[str], Renderer, DataConfig], D]
 
 
 @dataclass
@@ -42,7 +40,9 @@ def read_inputs[D: Dataset](
     source = open_model(recipe.model.path)
     recipe = checked_for_training(recipe, source, devices)
     renderer, train = _training_data(recipe, source, load, legacy_fingerprint)
-    inputs = Inputs(recipe, source, renderer, train, held_out(recipe, renderer, load) if recipe.data.val else None)
+    if val := validation_rows(load, renderer, recipe.data) if recipe.data.val else None:
+        report_overlap(train, val)
+    inputs = Inputs(recipe, source, renderer, train, val)
     if inputs.has_images and not source.has(VISION):
         raise UserError(f"There are images, but the model in {source.folder} has no vision tower.")
     return inputs
@@ -67,17 +67,13 @@ def checked_for_training(recipe: Recipe, source: Source, devices: int | None) ->
 
 
 def load_renderer(recipe: Recipe, source: Source, legacy: bool = False) -> Renderer:
-    renderer = Renderer.load(source.folder, recipe.data, recipe.model.trust_remote_code, legacy)
+    renderer = Renderer.load(source.folder, recipe.data, recipe.model.trust_remote_code, legacy, needs_template=False)
     if renderer.vocab_size > source.model.vocab_size:
         raise UserError(
             f"The tokenizer in {source.folder} has {renderer.vocab_size} ids, but the model only "
             f"{source.model.vocab_size} embeddings. Use the model's own tokenizer, or resize the embeddings first."
         )
     return renderer
-
-
-def held_out[D: Dataset](recipe: Recipe, renderer: Renderer, load: Load[D]) -> D:
-    return replace(load(recipe.data.val, renderer, recipe.data), most_rows=recipe.data.val_rows)
 
 
 def _training_data[D: Dataset](
@@ -87,7 +83,7 @@ def _training_data[D: Dataset](
 
     def read(legacy: bool) -> tuple[Renderer, D]:
         renderer = load_renderer(recipe, source, legacy)
-        return renderer, load(recipe.data.train, renderer, recipe.data)
+        return renderer, training_rows(load, renderer, recipe.data)
 
     if legacy_fingerprint is None:
         return read(legacy=False)

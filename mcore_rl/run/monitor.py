@@ -39,9 +39,14 @@ class Monitor:
     def _watch_for_no_signal(self, rewards: set[float], metrics: dict[str, float]) -> None:
         """`rewards` are the lowest and the highest of the episodes trained on."""
         # A group of one, a critic and REINFORCE++ learn from differences between prompts too.
-        across_groups = self.recipe.rollout.n == 1 or self.recipe.algorithm.advantage in ("gae", "reinforce++")
+        across_groups = self.recipe.rollout.n == 1 or self.recipe.algorithm.advantage in (
+            "gae",
+            "reinforce++",
+            "soft_mean",
+        )
         flat = len(rewards) == 1 if across_groups else bool(rewards) and metrics[f"{TRAINED}flat"] == 1
-        self._flat_steps = self._flat_steps + 1 if flat else 0
+        needs_rewards = not (self.recipe.teacher.path or self.recipe.algorithm.loss == "spin")
+        self._flat_steps = self._flat_steps + 1 if flat and needs_rewards else 0
         if self._flat_steps < self._patience:
             return
         self._patience *= 2

@@ -10,6 +10,7 @@ from mcore_rl.errors import MEMORY_REMEDY, UserError
 from mcore_rl.inference.engine import EngineSpec
 from mcore_rl.planning.nodes import Cluster
 from mcore_rl.run.inputs import Inputs
+from mcore_rl.run.teachers import teacher_models
 from mcore_rl.utils.host_memory import total_bytes
 from mcore_rl.utils.logs import log
 
@@ -28,7 +29,10 @@ def check_fit(inputs: Inputs[Any], cluster: Cluster, spec: EngineSpec | None = N
     from mcore_rl.planning.engine import estimate_engine  # these import Megatron
     from mcore_rl.planning.plan import Planner
 
-    recipe, longest = inputs.recipe, spec.context if spec else inputs.train.longest
+    recipe, longest = (
+        inputs.recipe,
+        spec.context * (1 + inputs.recipe.algorithm.pairs) if spec else inputs.train.longest,
+    )
     batch = longest * recipe.train.batch_size * (recipe.rollout.n if spec else 1)
     train = replace(recipe.train, tokens_per_microbatch=min(recipe.train.tokens_per_microbatch, batch))
 
@@ -37,7 +41,7 @@ def check_fit(inputs: Inputs[Any], cluster: Cluster, spec: EngineSpec | None = N
             cluster, gpu_bytes=cluster.gpu_bytes * slack, host_bytes=(cluster.host_bytes or 0) * slack or None
         )
         engine = estimate_engine(spec, larger.gpu_bytes) if spec else None
-        planner = Planner(inputs.source.model, larger, longest, headroom=0)
+        planner = Planner(inputs.source.model, larger, longest, 0, teacher_models(recipe))
         return " ".join(planner.plan(replace(recipe, train=train), engine).problems)
 
     if found := problems(1):

@@ -32,8 +32,8 @@ class Progress:
     @classmethod
     def of(cls, inputs: Inputs[Any], command: str, folder: RunFolder) -> "Progress":
         """Continues from the folder's newest checkpoint, if there is one."""
-        recipe, train = inputs.recipe, inputs.recipe.train
-        order = RowOrder(len(inputs.train), recipe.data.shuffle, train.seed)
+        train = inputs.recipe.train
+        order = inputs.train.order(train.seed)
         progress = cls(order, _identity(inputs, command), 1 if inputs.renderer.legacy else READING)
         if saved := folder.progress():
             before = saved.get("identity", {})
@@ -81,6 +81,7 @@ def _identity(inputs: Inputs[Any], command: str) -> dict[str, Any]:
         # None where they are off, which is what a checkpoint without these entries gives.
         "lora": lora and lora.description,
         "whether train.mtp_loss is 0": bool(recipe.train.mtp_loss) or None,
+        "whether train.optimizer is muon": recipe.train.optimizer == "muon" or None,
         "whether algorithm.advantage is gae": recipe.has_critic or None,
     }
 

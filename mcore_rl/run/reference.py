@@ -1,4 +1,4 @@
-"""The KL term's reference: the model that the run began with, or the policy as it was at the last reset."""
+"""The reference of the KL term and of pairs: the run's first model, or the policy at the last reset."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,7 @@ class ReferenceSchedule:
     config: AlgorithmConfig
     folder: RunFolder
     trainer: RemoteTrainer[Any]
+    needed: bool
     _loaded: list[Path | None] | None = None
 
     def prepare(self, steps_done: int) -> None:
@@ -26,7 +27,7 @@ class ReferenceSchedule:
             needed = {self._in_force(step) for step in (*folder.saved_steps(), steps_done)}
             for old in set(map(folder.reference, folder.references())) - needed:
                 remove(old)
-        if self.config.kl_coef and self._loaded != [wanted := self._in_force(steps_done)]:
+        if self.needed and self._loaded != [wanted := self._in_force(steps_done)]:
             self.trainer.read_reference(wanted)
             self._loaded = [wanted]
 

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from mcore_rl.algorithms.shares import count_minibatches, deal_groups
 from mcore_rl.algorithms.update import check_algorithm
@@ -29,6 +30,7 @@ from mcore_rl.run.reference import ReferenceSchedule
 from mcore_rl.run.run import Run, inputs_of
 from mcore_rl.run.steps import Metrics, Steps
 from mcore_rl.run.stopping import Stop
+from mcore_rl.run.teachers import checked_teachers
 from mcore_rl.run.updates import Updates
 from mcore_rl.trainer.flops import attention_share
 from mcore_rl.utils.event_loop import EventLoop, cancel
@@ -70,7 +72,7 @@ class RlRun:
                 run.progress.pending,
             )
             stack.callback(self._end_rollouts)  # before the save, which gets the cores to itself
-            self._reference = ReferenceSchedule(recipe.algorithm, run.folder, trainer)
+            self._reference = ReferenceSchedule(recipe.algorithm, run.folder, trainer, recipe.has_reference)
             trainer.set_algorithm(recipe, self.workers.mailboxes)
             self._update = Updates(
                 trainer,
@@ -133,7 +135,9 @@ def _checked(recipe: Recipe, stack: ExitStack) -> tuple[Inputs[PromptDataset], E
     if rollout.transport == "ipc" and not gpus:
         raise UserError("rollout.transport=ipc needs GPUs. Use auto.")
     task = Task(rollout, recipe.reward)
-    inputs = inputs_of(recipe, task.load_prompts, trainer_gpus(rollout, gpus))
+    load = partial(task.load_prompts, answers=recipe.algorithm.loss == "spin")
+    inputs = inputs_of(recipe, load, trainer_gpus(rollout, gpus))
+    inputs.recipe = checked_teachers(inputs.recipe, inputs.renderer, inputs.train, inputs.has_images)
     recipe, context = inputs.recipe, task.prepare(inputs.datasets, inputs.renderer, inputs.source)
     spec = EngineSpec.of(recipe, inputs.source, context, gpus > 0, inputs.has_images, rollout.sleeps)
     count_engines(rollout, world_size(recipe.parallel), gpus > 0)

@@ -8,11 +8,12 @@ from pathlib import Path
 from tqdm import tqdm
 
 from mcore_rl.data.dataset import Dataset
+from mcore_rl.data.held_out import Load
 from mcore_rl.errors import Interrupted, Stopped
 from mcore_rl.recipe import Recipe, require
 from mcore_rl.run import history
 from mcore_rl.run.folder import RunFolder, has_weights
-from mcore_rl.run.inputs import Inputs, Load, read_inputs
+from mcore_rl.run.inputs import Inputs, read_inputs
 from mcore_rl.run.progress import Progress, legacy_fingerprint
 from mcore_rl.run.steps import Steps, Trained, Validate
 from mcore_rl.run.stopping import Stop
@@ -102,7 +103,8 @@ class Run[D: Dataset]:
                 bar.update(step - bar.n)
 
             config, scoring = self.inputs.recipe.train, validate if self.inputs.val else None
-            steps = Steps(config, self.folder, progress, trainer, stop, scoring, report, main)
+            sources = [part.name for part in self.inputs.train.parts]
+            steps = Steps(config, self.folder, progress, trainer, stop, scoring, report, main, sources)
             try:
                 yield steps
             except Interrupted:

@@ -14,6 +14,7 @@ from mcore_rl.bridges.locate import read_json
 from mcore_rl.bridges.ownership import describe_file, refusal
 from mcore_rl.bridges.source import Source
 from mcore_rl.data.dataset import PromptDataset
+from mcore_rl.data.held_out import training_rows
 from mcore_rl.data.problems import plural
 from mcore_rl.errors import UserError
 from mcore_rl.inference.sampler import Sampler
@@ -41,7 +42,7 @@ def run_sample(recipe: Recipe) -> None:
     with reaping(), ExitStack() as stack:
         recipe, source = open_trained(recipe)
         task, renderer = Task(recipe.rollout, recipe.reward, keeps_chats=True), load_renderer(recipe, source)
-        prompts = task.load_prompts(recipe.data.train, renderer, recipe.data)
+        prompts = training_rows(task.load_prompts, renderer, recipe.data)
         context = task.prepare([prompts], renderer, source)
         stack.enter_context(folder.locked(".sample.lock"))
         identity = _identity(recipe, source, prompts)

@@ -3,7 +3,7 @@
 import json
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -48,7 +48,9 @@ class Steps:
         validate: Validate | None,
         report: Callable[[int, Metrics], None],
         main: bool,
+        sources: Sequence[str] = (),
     ) -> None:
+        self._sources = sources
         self._config, self._folder, self._progress, self._trainer = config, folder, progress, trainer
         self._stop, self._validate, self._report, self._main = stop, validate, report, main
         self.metrics: Metrics = {}
@@ -103,7 +105,10 @@ class Steps:
 
     def finished(self, metrics: Metrics) -> None:
         """Says that the step's updates are done. From here on, a stop saves this step."""
-        self.metrics |= metrics
+        drawn = self._progress.order.drawn(self._progress.order.position)
+        self.metrics |= metrics | {
+            f"train/rows/{name}": count for name, count in zip(self._sources, drawn, strict=True)
+        }
         self._stop.at_once = False
         self._progress.validation_due = bool(self._validate) and self._progress.due(self._config.val_every)
         self._last_finished = self._progress.snapshot()
@@ -165,7 +170,11 @@ class Steps:
         assert self._validate is not None
         metrics = self._validate(self.number)
         self._progress.validation_due = False
-        headline = [name for name in metrics if name == "val/loss" or (name.startswith("val-core") and "mean@" in name)]
+        headline = [
+            name
+            for name in metrics
+            if name in ("val/loss", "val/accuracy") or (name.startswith("val-core") and "mean@" in name)
+        ]
         log.info(f"Step {self.number}: " + ", ".join(f"{printable(name)} {metrics[name]:.4f}" for name in headline))
         return metrics
 

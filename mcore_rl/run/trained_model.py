@@ -11,9 +11,9 @@ from mcore_rl.bridges.lora import CONFIG
 from mcore_rl.bridges.ownership import MANIFEST
 from mcore_rl.bridges.source import Source
 from mcore_rl.errors import UserError
-from mcore_rl.recipe import Recipe
+from mcore_rl.recipe import Recipe, load_recipe
 from mcore_rl.recipe.schema import LoraConfig
-from mcore_rl.run.folder import RECIPE
+from mcore_rl.run.folder import RECIPE, RunFolder
 
 BY_HAND = "Give the base model as model.path, and this folder as lora.path."
 
@@ -30,14 +30,26 @@ def open_trained(recipe: Recipe) -> tuple[Recipe, Source]:
     return replace(recipe, model=replace(recipe.model, path=path), lora=LoraConfig(path=adapter)), source
 
 
+def recipe_that_trained(folder: Path) -> Recipe | None:
+    """Returns that of the run which wrote an export, an adapter or a checkpoint, if the folder is still in its place."""
+    runs = folder.expanduser().absolute().parents[:2]
+    return next(
+        (load_recipe(run / RECIPE) for run in runs if (run / RECIPE).is_file() and RunFolder(run).marker()), None
+    )
+
+
+def holds_adapters(folder: Path) -> bool:
+    return (folder / CONFIG).is_file() or ((folder / MANIFEST).is_file() and "lora" in read_json(folder / MANIFEST))
+
+
 def _base_of(folder: Path) -> str | None:
+    if not holds_adapters(folder):
+        return None
     if (folder / CONFIG).is_file():
         base = read_json(folder / CONFIG).get("base_model_name_or_path")
-    elif (folder / MANIFEST).is_file() and "lora" in read_json(folder / MANIFEST):
+    else:
         recipe = folder.absolute().parents[1] / RECIPE
         base = yaml.safe_load(recipe.read_bytes())["model"]["path"] if recipe.is_file() else None
-    else:
-        return None
     if not base:
         raise UserError(f"{folder} holds adapters, and does not say for which model. {BY_HAND}")
     if (Path(base).is_absolute() or base.count("/") != 1) and not Path(base).expanduser().exists():

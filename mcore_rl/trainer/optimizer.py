@@ -1,6 +1,7 @@
 """Megatron's distributed optimizer, with access to each parameter's share of its state."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,6 +15,7 @@ from mcore_rl.distributed.world import current_device
 from mcore_rl.recipe import TrainConfig
 from mcore_rl.trainer.host_adam import HostAdamW
 from mcore_rl.trainer.pinned import zeros_on_host
+from mcore_rl.trainer.weights import Shard
 
 Held = State | Literal["gradient"]
 
@@ -36,7 +38,10 @@ class _Share:
 
 
 class Optimizer:
-    def __init__(self, chunks: list[Any], train: TrainConfig, dtype: torch.dtype, overlap: bool) -> None:
+    def __init__(
+        self, chunks: list[Any], train: TrainConfig, dtype: torch.dtype, overlap: bool, shards: Sequence[Shard] = ()
+    ) -> None:
+        """Muon needs the trained `shards`."""
         config = OptimizerConfig(
             lr=train.lr,
             weight_decay=train.weight_decay,
@@ -46,7 +51,7 @@ class Optimizer:
             use_distributed_optimizer=True,
             overlap_param_gather=overlap,
         )
-        self.train, self._chunks = train, chunks
+        self.train, self._chunks, self._shards = train, chunks, shards
         self._megatron = get_megatron_optimizer(config, chunks, use_gloo_process_groups=False)
         self._adams: list[torch.optim.AdamW] = []
         self._shares: dict[torch.Tensor, _Share] = {}
@@ -82,6 +87,10 @@ class Optimizer:
         if 0 < self.train.clip_grad < norm:
             handles = [share.handle for share in self._shares.values()]
             torch.nn.utils.clip_grads_with_norm_(handles, self.train.clip_grad, torch.tensor(norm))
+        if self.train.optimizer == "muon":
+            from mcore_rl.trainer import muon
+
+            muon.step(self, list(filter(muon.is_matrix, self._shards)), lr)
         for group in (group for adam in self._adams for group in adam.param_groups):
             group["lr"] = critic_lr if group["critic"] else lr
         self._megatron.step_with_ready_grads()
@@ -105,15 +114,26 @@ class Optimizer:
 
     def gather(self, weight: Any, held: Held) -> torch.Tensor:
         """Something held in fp32 for `weight`, whole. All the DP ranks that have this weight must ask together."""
+        return self.joined(weight, self.own(weight, held) if weight in self._shares else None)
+
+    def take_gradient(self, weight: torch.Tensor) -> torch.Tensor | None:
+        """Returns this rank's span of the clipped gradient, if it has one. Adam then skips the weight."""
+        if not (share := self._shares.get(weight)):
+            return None
+        gradient, share.handle.grad = share.handle.grad, None
+        return gradient
+
+    def joined(self, weight: Any, own: torch.Tensor | None) -> torch.Tensor:
+        """Puts the ranks' spans of something in fp32 together."""
         if getattr(weight, "allreduce", True):
             group = parallel_state.get_data_parallel_group(with_context_parallel=True)
         else:
             group = parallel_state.get_expert_data_parallel_group()
-        if group.size() == 1:
-            return self.own(weight, held).view(weight.shape).to(weight.device)
+        if own is not None and group.size() == 1:
+            return own.view(weight.shape).to(weight.device)
         whole = torch.zeros(weight.numel(), device=weight.device)
-        if share := self._shares.get(weight):
-            whole[share.span] = self.own(weight, held)
+        if own is not None:
+            whole[self.span(weight)] = own
         dist.all_reduce(whole.view(torch.int32), group=group)  # adding integers to zeros keeps every bit
         return whole.view(weight.shape)
 

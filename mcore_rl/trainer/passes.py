@@ -82,7 +82,7 @@ class Passes:
             micro_batch_size=1,
             forward_only=objective.loss is None,
         )
-        self._micro_batches += len(batches)
+        self._micro_batches += len(batches) if trainer.interrupt else 0  # it counts from its first
         if trainer.interrupt and not trainer.interrupt.allows(self._micro_batches):
             raise Interrupted
         outcome = objective.outcome([batch() for batch in batches], self._add_up)

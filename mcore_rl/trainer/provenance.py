@@ -17,6 +17,7 @@ from mcore_rl.recipe import Recipe
 from mcore_rl.utils.text import printable
 
 METHODS = {"sft": "supervised fine-tuning", "rl": "reinforcement learning", None: "a training loop of its author's"}
+METHODS["dpo"] = "preference optimisation"
 
 
 def describe_training(

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from mcore_rl.algorithms.self_play import PairUpdate
 from mcore_rl.algorithms.update import Metrics, PolicyUpdate
 from mcore_rl.bridges.formats import open_model
 from mcore_rl.bridges.source import Source
@@ -59,9 +60,17 @@ class TrainerRank:
     def set_algorithm(self, algorithm: AlgorithmConfig, rollout: RolloutConfig, shelves: list[Actor[Mailbox]]) -> int:
         """Returns which share of a batch is this rank's. It will fetch that from `shelves`."""
         from mcore_rl.trainer.share import Share
+        from mcore_rl.trainer.teacher import Teachers
 
         self._share, self._shelves = Share(self.trainer), shelves
-        self._update = PolicyUpdate(self._share, algorithm, rollout, self.trainer.recipe.train)
+        recipe = self.trainer.recipe
+        parts = self._share, algorithm, rollout, recipe.train
+        teaching = (Teachers(self.trainer), recipe.teacher.coef) if recipe.teacher.path else None
+        self._update = (
+            PairUpdate(*parts, preference=recipe.preference)
+            if algorithm.pairs
+            else PolicyUpdate(*parts, teaching=teaching)
+        )
         return self._share.index
 
     def prepare_updates(self, order: tuple[list[int], int, int, bool]) -> tuple[Metrics, Metrics]:

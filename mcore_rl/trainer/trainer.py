@@ -76,7 +76,7 @@ class Trainer:
         self.parallel = world.layout_for_ranks(recipe.parallel, self.model, dist.get_world_size())
         if recipe.model.fp8:
             check_fp8(self.parallel.tp, self.model)
-        world.start_megatron(self.parallel, recipe.train.seed)
+        self._start_megatron()
 
         if recipe.model.backend == "te" and self.device.type != "cuda":
             raise UserError("model.backend=te needs a GPU. Use native: checkpoints are the same.")
@@ -98,7 +98,8 @@ class Trainer:
             shard.weight.frozen = frozen  # type: ignore[attr-defined]
         self._overlap = trainable and self.parallel.overlap and (self.parallel.dp or 1) * self.parallel.cp > 1
         self._chunks = self._distribute(chunks, config) if trainable else chunks
-        self._optimizer = Optimizer(self._chunks, recipe.train, self.dtype, self._overlap) if trainable else None
+        settings = recipe.train, self.dtype, self._overlap, self.weights.trained
+        self._optimizer = Optimizer(self._chunks, *settings) if trainable else None
         self._gathers = WeightGathers(self._chunks if self._overlap else [])
         self.passes = Passes(self, self._chunks, padded=layout == "padded")
         self._save: Save | None = None
@@ -279,6 +280,9 @@ class Trainer:
     def _host_copies(self) -> HostCopies:
         self._copies = self._copies or HostCopies(list(self.optimizer.state().values()), self.device)
         return self._copies
+
+    def _start_megatron(self) -> None:
+        world.start_megatron(self.parallel, self.recipe.train.seed)
 
     def _describe(self) -> None:
         if self.rank == 0 and not self.source.replaced_files:

@@ -12,7 +12,8 @@ from pathlib import Path
 from mcore_rl.bridges.locate import config_folder
 from mcore_rl.bridges.lora import kind_of
 from mcore_rl.bridges.source import copy_side_files
-from mcore_rl.data.dataset import load_chats, load_prompts
+from mcore_rl.data.dataset import Dataset, load_chats, load_prompts, preference_loader
+from mcore_rl.data.held_out import Load, training_rows, validation_rows
 from mcore_rl.data.renderer import Renderer
 from mcore_rl.errors import RunError, UserError
 from mcore_rl.model.additions import choose_lora
@@ -21,6 +22,7 @@ from mcore_rl.recipe.schema import LoraConfig
 from mcore_rl.rollout.tools.toolbox import tool_schemas
 from mcore_rl.run.dry_run import checked_engine, describe_model
 from mcore_rl.run.inputs import checked_for_training
+from mcore_rl.run.teachers import check_tokenizers
 from mcore_rl.toy.model import write_random_model
 from mcore_rl.toy.shrinking import shrink
 from mcore_rl.utils.logs import log
@@ -37,24 +39,36 @@ def rehearse(command: str, recipe: Recipe) -> None:
         checked_engine(recipe, source)
     if lora := choose_lora(recipe.lora, source.rules):  # a given one would not fit the toy
         recipe = replace(recipe, lora=LoraConfig(lora.rank, lora.alpha, sorted(set(map(kind_of, lora.adapted)))))
-    renderer = Renderer.load(files, recipe.data, recipe.model.trust_remote_code)
-    load = load_chats if command == "sft" else partial(load_prompts, tools=tool_schemas(recipe.rollout))
-    for data in filter(None, (recipe.data.train, recipe.data.val)):  # under the real limits, which the toy's are not
-        log.info(load(data, renderer, recipe.data).summary())
+    renderer = Renderer.load(files, recipe.data, recipe.model.trust_remote_code, needs_template=False)
+    check_tokenizers(recipe, renderer)
+    prompts = partial(load_prompts, tools=tool_schemas(recipe.rollout), answers=recipe.algorithm.loss == "spin")
+    loaders: dict[str, Load[Dataset]] = {"sft": load_chats, "dpo": preference_loader(recipe.preference), "rl": prompts}
+    for read in (training_rows, *[validation_rows] * bool(recipe.data.val)):  # under the real limits, unlike the toy
+        log.info(read(loaders[command], renderer, recipe.data).summary())
 
     with tempfile.TemporaryDirectory(prefix="mcore-rl-rehearsal-") as name:
         folder = Path(name)
-        (folder / "toy").mkdir()
-        copy_side_files(files, folder / "toy")
         small = reduced(recipe, folder)
         layers = LAYERS * small.rollout.pp  # each of vLLM's stages needs every kind of mixer
-        write_random_model(folder / "toy", shrink(source.config, layers, vocab_size=source.model.vocab_size))
+        _write_toy(recipe.model.path, folder / "toy", layers)
+        toys = {
+            path: _write_toy(path, folder / f"teacher-{at}", layers) for at, path in enumerate(recipe.teacher.paths)
+        }
+        given = recipe.teacher.path
+        small.teacher.path = {own: toys[given[own]] for own in given} if isinstance(given, dict) else toys.get(given)
         (folder / "recipe.yaml").write_text(dump_recipe(small))
         for steps in (1, 2):
             arguments = [sys.executable, "-m", "mcore_rl", command, f"{folder}/recipe.yaml", f"train.steps={steps}"]
             if status := subprocess.call(arguments, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}):
                 raise (UserError if status == 2 else RunError)(f"The rehearsal failed, in step {steps}.")
     log.info("The rehearsal passed: two steps, a save, a resume and an export. Its files are removed.")
+
+
+def _write_toy(model: str, folder: Path, layers: int) -> str:
+    source = describe_model(model)
+    folder.mkdir()
+    copy_side_files(config_folder(model), folder)
+    return str(write_random_model(folder, shrink(source.config, layers, vocab_size=source.model.vocab_size)))
 
 
 def reduced(recipe: Recipe, folder: Path) -> Recipe:

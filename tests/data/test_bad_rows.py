@@ -29,7 +29,7 @@ BAD = [
     ("[1, 2]", "not an object"),
     ('{"question": "Q", "answer": "A", "answer": "B"}', "repeated key"),
     ('{"question": "\\ud83d", "answer": "A"}', "half of a character"),
-    ({"text": "Q"}, r"unknown layout.*\['text'\].*data.columns"),
+    ({"body": "Q"}, r"unknown layout.*\['body'\].*data.columns"),
     (chat(), "no user turn"),
     (chat(system("S"), assistant("A")), "no user turn"),
     ({"question": " ", "answer": "A"}, "no user turn"),

@@ -93,7 +93,7 @@ def test_lists_keep_their_order_and_globs_are_sorted(chats, renderer, data, tmp_
     [
         ("a.jsonl", b"", "has no rows"),
         ("a.json", b"[ ]", "has no rows"),
-        ("a.csv", b"question,answer\n", ".csv files are not read"),
+        ("a.xlsx", b"PK", ".xlsx files are not read"),
         ("a.jsonl", b'\n{"question": "caf\xe9", "answer": "A"}', "line 2: .*not UTF-8"),
         ("a.jsonl", LINES.encode("utf-16")[:-1], "damaged or cut short"),
         ("a.gz", gzip.compress(LINES.encode())[:-12], "damaged or cut short"),
@@ -118,8 +118,9 @@ def test_a_name_that_is_no_file(chats, tmp_path, monkeypatch):
     write_jsonl(tmp_path / "train.jsonl", ROWS)
     with pytest.raises(UserError, match=r"No data file matches .*Did you mean .*train.jsonl"):
         chats(tmp_path / "trian.jsonl")
-    with pytest.raises(UserError, match="is a folder"):
-        chats(tmp_path)
+    (tmp_path / "empty").mkdir()
+    with pytest.raises(UserError, match="has no data files"):
+        chats(tmp_path / "empty")
     monkeypatch.setitem(sys.modules, "datasets", None)
     with pytest.raises(UserError, match="pip install datasets"):
         chats("owner/set")

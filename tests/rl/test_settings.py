@@ -51,7 +51,9 @@ def test_the_states_type_reaches_vllm(toys, tmp_path):
 
 def test_an_lfm2_with_a_head_of_its_own_is_refused(tmp_path):
     with pytest.raises(UserError, match="ties LFM2's head"):
-        gpu_arguments(write_toy(tmp_path, FAMILIES["lfm2"] | {"tie_embedding": False}), tmp_path)
+        gpu_arguments(
+            write_toy(tmp_path, FAMILIES["lfm2"] | {"tie_embedding": False, "max_position_embeddings": 4096}), tmp_path
+        )
 
 
 @pytest.mark.parametrize("own", [[], ["rollout.engine_args.compilation_config={cudagraph_mode: FULL_DECODE_ONLY}"]])

@@ -149,3 +149,17 @@ def test_what_cannot_work_is_refused(toys, adapters, run, tmp_path, capsys, sett
     config.write_text(json.dumps(json.loads(config.read_text()) | changes))
     assert run.train(f"model.path={toys('dense')} {settings.format(folder, toys('short'))}") == 2
     assert message in capsys.readouterr().err
+
+
+def test_convert_merges_a_checkpoint_or_an_adapter_as_the_run_does(toys, run, tmp_path):
+    assert run.train("ep=2 lora.rank=4 train.mtp_loss=0.1 train.steps=2 train.lr=1e-2") == 0
+    checkpoint, adapter, exported = run.output / "checkpoints/step-2", run.output / "adapter", run.output / "hf"
+    assert main(["convert", str(checkpoint), str(tmp_path / "a"), "model.dtype=float32"]) == 0
+    torch.testing.assert_close(stored_tensors(tmp_path / "a"), stored_tensors(exported), check_dtype=False)
+    assert (
+        main(["convert", str(toys("short-moe")), str(tmp_path / "b"), f"lora.path={adapter}", "model.dtype=float32"])
+        == 0
+    )
+    name = "model.language_model.layers.3.self_attn.q_proj.weight"
+    torch.testing.assert_close(stored_tensors(tmp_path / "b")[name], stored_tensors(exported)[name])
+    assert main(["convert", str(checkpoint), str(tmp_path / "c"), f"model.path={toys('moe')}"]) == 2

@@ -8,7 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from mcore_rl.cli import main
+from mcore_rl.data.renderer import Renderer
 from mcore_rl.data.sample import Sample
+from mcore_rl.recipe import DataConfig
 from mcore_rl.verify.reference import load_reference, model_class, reference_logprobs
 from tests.helpers import CONFIGS, assert_identical, is_carried, stored_tensors
 
@@ -85,3 +87,23 @@ def test_a_mistake_is_refused_before_anything_starts(run, tmp_path, capsys, sett
     assert run.train(setting.format(tmp=tmp_path)) == 2
     assert message in capsys.readouterr().err
     assert not run.output.exists()
+
+
+def test_a_mix_of_chats_and_text_has_each_sources_count_and_loss_and_resumes(toys, run, tmp_path):
+    """A batch has one chat and the same two documents, so the first step's loss on them is the model's."""
+    chats, text, documents = run.recipe.with_name("train.jsonl"), tmp_path / "text.csv", ["One text.", "And another."]
+    text.write_text("\n".join(["text", *documents]))
+
+    def train(own, steps):
+        settings = own.arguments(f"ep=2 train.schedule=constant train.steps={steps}")
+        assert main([*settings, f"data.train={{{chats}: 1, {text}: 2}}"]) == 0
+
+    train(run, 4)
+    assert (run.metric(f"train/rows/{chats}"), run.metric(f"train/rows/{text}")) == ([1, 2, 3, 4], [2, 4, 6, 8])
+    renderer, model = Renderer.load(toys("short-moe"), DataConfig()), load_reference(toys("short-moe"))
+    tokens = [[*renderer.encode(one).ids, renderer.text_end] for one in documents]
+    logprobs = torch.cat([reference_logprobs(model, Sample(own, [0] + [1] * len(own[1:]))) for own in tokens])
+    assert run.metric(f"train/loss/{text}")[0] == pytest.approx(-logprobs.mean().item(), rel=1e-5)
+    for steps in (2, 4):
+        train(run.at(tmp_path / "parts"), steps)
+    assert run.at(tmp_path / "parts").metric("train/loss") == pytest.approx(run.metric("train/loss"), rel=1e-4)

@@ -1,0 +1,32 @@
+"""A model with LoRA's adapters merged in as it is read."""
+
+import torch
+
+from mcore_rl.bridges.lora import Lora, factors_of
+from mcore_rl.bridges.ownership import MANIFEST
+from mcore_rl.bridges.source import MTP, Source
+from mcore_rl.bridges.training_format import Checkpoint
+
+
+class MergedSource(Source):
+    """`lora` was opened from a PEFT folder or from a checkpoint, which may also hold a trained MTP head."""
+
+    def __init__(self, base: Source, lora: Lora) -> None:
+        super().__init__(base.folder, base.naming.stored, base.carried)
+        assert lora.folder is not None
+        self._base, self._lora = base, lora
+        self._saved = Checkpoint(lora.folder) if (lora.folder / MANIFEST).exists() else None
+        if self._saved and self._saved.has(MTP):
+            self.train_also(MTP)
+
+    def read(self, name: str, start: int, stop: int) -> torch.Tensor:
+        if self._saved and name.startswith(MTP):
+            return self._saved.read(name, start, stop)
+        lora, wanted = self._lora, factors_of(name) if name in self._lora.adapted else ()
+        factors = {factor: lora.initial(factor, 0, lora.shapes[factor][0]) for factor in wanted}
+        return lora.merge(name, start, self._base.read(name, start, stop), factors)
+
+    def verify(self, rank: int = 0, ranks: int = 1) -> None:
+        self._base.verify(rank, ranks)
+        if self._saved:
+            self._saved.verify(rank, ranks)

@@ -1,0 +1,66 @@
+"""Models that score the student's samples. They lie on the trainer's ranks, and between their passes on the host."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from mcore_rl.bridges.formats import open_model
+from mcore_rl.data.sample import Sample
+from mcore_rl.recipe import Recipe
+from mcore_rl.recipe.layout import teacher_recipe
+from mcore_rl.trainer.pinned import zeros_on_host
+from mcore_rl.trainer.share import Share
+from mcore_rl.trainer.trainer import Trainer
+
+
+class Teacher(Trainer):
+    def __init__(self, student: Recipe, path: str) -> None:
+        """The student's layout has to be resolved, and running."""
+        source = open_model(path)
+        super().__init__(teacher_recipe(student, path, source.model), source, trainable=False)
+        weights = list(dict.fromkeys(weight for chunk in self._chunks for weight in chunk.parameters()))
+        self._on_host = dict(zip(weights, zeros_on_host(weights, self.device), strict=True))
+        for weight, kept in self._on_host.items():
+            kept.copy_(weight.detach())
+        self._leave_gpu()
+
+    def _start_megatron(self) -> None:
+        """It uses the student's process groups."""
+
+    def score_share(self, samples: Sequence[Sample], temperature: float) -> list[np.ndarray]:
+        # Past the tokenizer's ids a head has only padding, of which a student may have more than its teacher.
+        last = self.model.vocab_size - 1
+        samples = [replace(sample, tokens=sample.tokens.clip(max=last), routes=None) for sample in samples]
+        try:
+            for weight, kept in self._on_host.items():
+                weight.data = kept.to(self.device, non_blocking=True)
+            return Share(self).score(samples, temperature).logprobs
+        finally:
+            self._leave_gpu()
+
+    def _leave_gpu(self) -> None:
+        for weight in self._on_host:
+            weight.data = weight.new_empty(0)
+        self.release_memory()
+
+
+class Teachers:
+    """Each is loaded at its first batch, when the engines sleep and leave room for it."""
+
+    def __init__(self, student: Trainer) -> None:
+        self._recipe = replace(student.recipe, parallel=student.parallel)
+        self._share, self._loaded = Share(student), dict[str, Teacher]()
+
+    def __call__(self, samples: Sequence[Sample], sources: Sequence[str]) -> list[np.ndarray]:
+        """Takes a rank's share, with each sample's `data_source`. A teacher that no share needs stays where it is."""
+        config, logprobs = self._recipe.teacher, dict[int, np.ndarray]()
+        owners = [config.path_for(source) for source in sources]
+        for path in config.paths:
+            own = [number for number, owner in enumerate(owners) if owner == path]
+            if self._share.sum(torch.tensor([len(own)])):
+                teacher = self._loaded[path] = self._loaded.get(path) or Teacher(self._recipe, path)
+                scores = teacher.score_share([samples[number] for number in own], self._recipe.rollout.temperature)
+                logprobs |= dict(zip(own, scores, strict=True))
+        return [logprobs[number] for number in range(len(samples))]
