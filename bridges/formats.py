@@ -6,8 +6,7 @@ import torch
 
 from mcore_rl.bridges.errors import BridgeError
 from mcore_rl.bridges.export import write_hugging_face
-from mcore_rl.bridges.gpt_keys import checkpoint_in
-from mcore_rl.bridges.locate import COMPANION, config_folder, model_folder
+from mcore_rl.bridges.locate import COMPANION, checkpoint_in, config_folder, model_folder
 from mcore_rl.bridges.megatron_format import MegatronSource, write_megatron
 from mcore_rl.bridges.source import HuggingFaceSource, Source
 from mcore_rl.bridges.training_format import MANIFEST, TrainingSource

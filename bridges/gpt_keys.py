@@ -6,10 +6,8 @@ A GPTModel's layer is a mixer with its MLP. Layers that are all alike share a ke
 import re
 from collections.abc import Collection
 from dataclasses import replace
-from pathlib import Path
 
 from mcore_rl.bridges.architecture import Architecture
-from mcore_rl.bridges.errors import BridgeError
 from mcore_rl.bridges.rules import Rule, replicated, tensor
 
 OTHER_NAMES = {
@@ -22,19 +20,6 @@ OTHER_NAMES = {
     "mlp.router.selection_bias": ["mlp.router.expert_bias"],
 }
 """A norm is a part of the linear layer behind it, or a module of its own."""
-INSIDE = ("actor/model/dist_ckpt", "actor/dist_ckpt", "model/dist_ckpt", "dist_ckpt")
-TRACKER = "latest_checkpointed_iteration.txt"
-
-
-def checkpoint_in(folder: Path) -> Path:
-    """Returns the torch_dist folder in that of a run or of a step, or else `folder`."""
-    if (folder / TRACKER).is_file():
-        step = (folder / TRACKER).read_text(errors="replace").strip()
-        names = ["release"] if step == "release" else [f"iter_{step.zfill(7)}", f"global_step_{step}"]
-        if not (found := [folder / name for name in names if re.fullmatch(r"\w+", step) and (folder / name).is_dir()]):
-            raise BridgeError(f"{folder / TRACKER} names a step that is not there. Give a step's own folder.")
-        folder = found[0]
-    return next((folder / inner for inner in INSIDE if (folder / inner / "metadata.json").is_file()), folder)
 
 
 class GptKeys:
@@ -49,7 +34,7 @@ class GptKeys:
         return None if prefix is None else cls(model, stored, prefix)
 
     def renamed(self, rule: Rule) -> list[tuple[Rule, list[int]]]:
-        """Returns rules under the checkpoint's names, each with its layer's place on a stacked axis, if there is one."""
+        """Returns rules under the checkpoint's names, each with its layer's place on a stacked axis, if any."""
         if not (found := re.fullmatch(r"decoder\.layers\.(\d+)\.(.*)", rule.parameter)):
             return [
                 (replace(rule, parameter=self._prefix + rule.parameter.replace("final_norm", "final_layernorm")), [])

@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from mcore_rl.bridges.errors import BridgeError
-from mcore_rl.bridges.gpt_keys import checkpoint_in
 
 COMPANION = "source"
 """The subfolder in which our checkpoints keep the config, the tokenizer and the tensors that are not trained."""
 SIDE_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "LICENSE*", "NOTICE*", "*.md")
+INSIDE = ("actor/model/dist_ckpt", "actor/dist_ckpt", "model/dist_ckpt", "dist_ckpt")
+TRACKER = "latest_checkpointed_iteration.txt"
+"""Where verl, slime and Megatron-Bridge keep a step's weights, and name the newest step."""
 LFS_REMEDY = "is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository."
 
 
@@ -44,7 +46,7 @@ def config_folder(path: str | Path) -> Path:
         raise BridgeError(f"{folder} is an adapter. Give it as lora.path, and its base model as model.path.")
     if (folder / "checkpoint.json").is_file() and "lora" in read_json(folder / "checkpoint.json"):
         raise BridgeError(
-            f"{folder} holds only a LoRA run's adapters. Merge them with `mcore-rl convert`, or give the run's hf folder."
+            f"{folder} holds only a LoRA run's adapters. Merge them with `mcore-rl convert`, or give the run's hf/."
         )
     if (folder / "recipe.yaml").is_file():
         raise BridgeError(f"{folder} is a run folder. Give its hf folder, or one of those under checkpoints.")
@@ -77,3 +79,14 @@ def is_lfs_pointer(path: Path) -> bool:
 
 def write_json(path: Path, content: Any) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def checkpoint_in(folder: Path) -> Path:
+    """Returns the torch_dist folder in that of a run or of a step, or else `folder`."""
+    if (folder / TRACKER).is_file():
+        step = (folder / TRACKER).read_text(errors="replace").strip()
+        names = ["release"] if step == "release" else [f"iter_{step.zfill(7)}", f"global_step_{step}"]
+        if not (found := [folder / name for name in names if re.fullmatch(r"\w+", step) and (folder / name).is_dir()]):
+            raise BridgeError(f"{folder / TRACKER} names a step that is not there. Give a step's own folder.")
+        folder = found[0]
+    return next((folder / inner for inner in INSIDE if (folder / inner / "metadata.json").is_file()), folder)

@@ -75,7 +75,7 @@ class Renderer:
         legacy: bool = False,
         needs_template: bool = True,
     ) -> "Renderer":
-        """`folder` needs the tokenizer's files, but no weights. Unless it `needs_template`, only a chat asks for one."""
+        """`folder` needs the tokenizer's files, but no weights. Without `needs_template`, only a chat needs one."""
         template = None if data.chat_template is None else _read_template(data.chat_template)
         tokenizer = load_tokenizer(folder, trust_remote_code)
         restored = not legacy and restore_published(tokenizer, folder)

@@ -156,5 +156,5 @@ class WorkerServer:
 
 
 def _without_text(group: Group) -> Group:
-    prompt = Prompt(group[0].prompt.row, group[0].prompt.origin, [], [])
+    prompt = Prompt(group[0].prompt.row, group[0].prompt.origin, [], [], data_source=group[0].prompt.data_source)
     return [replace(episode, prompt=prompt, text="") for episode in usable(group)]

@@ -31,7 +31,7 @@ def open_trained(recipe: Recipe) -> tuple[Recipe, Source]:
 
 
 def recipe_that_trained(folder: Path) -> Recipe | None:
-    """Returns that of the run which wrote an export, an adapter or a checkpoint, if the folder is still in its place."""
+    """Returns that of the run which wrote an export, an adapter or a checkpoint, if that is still in its place."""
     runs = folder.expanduser().absolute().parents[:2]
     return next(
         (load_recipe(run / RECIPE) for run in runs if (run / RECIPE).is_file() and RunFolder(run).marker()), None

@@ -14,6 +14,19 @@ from tests.helpers import assert_identical, on_ranks, stored_tensors
 TOKENS = torch.arange(5, 45)[None]
 
 
+class Attention(torch.nn.Module):
+    """Without Transformer Engine, Megatron has none that takes MLA's heads."""
+
+    def __init__(self, softmax_scale=None, **_):
+        super().__init__()
+        self.scale = softmax_scale
+
+    def forward(self, query, key, value, *_, **__):
+        heads = (one.permute(1, 2, 0, 3) for one in (query, key, value))
+        mixed = F.scaled_dot_product_attention(*heads, is_causal=True, scale=self.scale, enable_gqa=True)
+        return mixed.permute(2, 0, 1, 3).flatten(2)
+
+
 def stock_model(recipe):
     """Of Megatron's own modules, with random weights, and the sizes of the model at `model.path`."""
     from megatron.core.models.gpt import GPTModel
@@ -51,6 +64,8 @@ def stock_model(recipe):
         expert_model_parallel_size=parallel.ep,
     )
     spec = get_gpt_decoder_block_spec(config, use_transformer_engine=False, normalization="RMSNorm")
+    for layer in spec.layer_specs if mla else ():
+        layer.submodules.self_attention.submodules.core_attention = Attention
     rope = {"position_embedding_type": "rope", "rotary_base": model.rope.parameters["rope_theta"]}
     return GPTModel(
         config, spec, 384, 64, share_embeddings_and_output_weights=model.tied_head, parallel_output=False, **rope
@@ -60,7 +75,10 @@ def stock_model(recipe):
 @torch.no_grad()
 def save_and_score(recipe, folder, prefix):
     from megatron.core import dist_checkpointing, parallel_state
+    from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
 
+    # Its cache asks for a CUDA device.
+    RotaryEmbedding._get_cached_emb = lambda rope, length, offset, *_: rope._get_emb_and_scale(length, offset)
     torch.manual_seed(0)
     model = stock_model(recipe).eval()
     for name, tensor in model.state_dict().items():

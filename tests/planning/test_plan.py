@@ -41,9 +41,10 @@ def test_every_example_fits_the_nodes_that_it_names(recipe, capsys):
     options, model = (
         re.search(pattern, recipe.read_text())[1] for pattern in (r"(--gpus .*)", r"path: [\w-]+/([\w.-]+)")
     )
-    assert main(["plan", str(recipe), f"model.path={helpers.published(model)}", *options.split()]) == 0
+    teacher = [f"teacher.path={helpers.published('Qwen3.5-9B')}"] * (recipe.stem == "distil")
+    assert main(["plan", str(recipe), f"model.path={helpers.published(model)}", *teacher, *options.split()]) == 0
     text = capsys.readouterr().out
-    assert text.startswith("RL" if "grpo" in recipe.stem else "SFT")
+    assert text.startswith("RL" if "grpo" in recipe.stem or teacher else "DPO" if recipe.stem == "dpo" else "SFT")
     assert max(row(text, "fullest rank")) <= 72
     assert not re.search(r"[TE]P spans", text.partition("GiB")[0])
 

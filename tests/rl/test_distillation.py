@@ -11,8 +11,9 @@ import torch
 from mcore_rl.algorithms.policy_loss import PolicyLoss
 from mcore_rl.cli import main
 from mcore_rl.data.sample import Sample
-from mcore_rl.recipe import AlgorithmConfig
+from mcore_rl.recipe.schema import AlgorithmConfig
 from mcore_rl.verify.reference import load_reference
+from tests.data.helpers import write_jsonl
 from tests.helpers import on_ranks
 from tests.rl.helpers import Command, lines
 from tests.rl.test_runs import REWARD
@@ -57,7 +58,9 @@ def test_teachers_of_other_families_score_their_own_sources_as_transformers_does
 def test_a_student_without_rewards_reaches_most_of_its_teachers_reward(demo, tmp_path):
     """It is stopped on the way, and resumed on another layout."""
     teacher = lines(demo[0] / "rl/metrics.jsonl")[-1][REWARD]
-    recipe = [demo[0] / "rl.yaml", f"output={tmp_path}/run", f"teacher.path={demo[0]}/rl/hf", "reward.function=none"]
+    recipe = [demo[0] / "rl.yaml", f"output={tmp_path}/run", "reward.function=none"]
+    recipe += [f"teacher.path={{digits: {demo[0]}/rl/hf, default: {demo[0]}/toy}}", f"data.train={tmp_path}/rows.jsonl"]
+    write_jsonl(tmp_path / "rows.jsonl", [row | {"data_source": "digits"} for row in lines(demo[0] / "rl.jsonl")])
     first = Command("rl", *recipe, "data.val=null", "parallel.dp=2")
     first.until(lambda: len(lines(tmp_path / "run/metrics.jsonl")) >= 3)
     first.signal_all(signal.SIGTERM).finish(143)

@@ -16,7 +16,7 @@ from mcore_rl.algorithms.update import Parcel
 from mcore_rl.cli import main
 from mcore_rl.data.episode import Episode, Score
 from mcore_rl.data.sample import Sample
-from mcore_rl.recipe import AlgorithmConfig
+from mcore_rl.recipe.schema import AlgorithmConfig
 from mcore_rl.toy.model import write_toy
 from mcore_rl.verify.reference import load_reference, plain_tensors
 from tests.helpers import CONFIGS, arrays, assert_close, on_ranks
@@ -123,9 +123,7 @@ def test_a_toy_learns(demo, tmp_path, settings):
 
 def test_spin_needs_the_datas_answer(toys, tmp_path, capsys):
     (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "Hi"}) + "\n")
-    settings = (
-        f"model.path={toys('short')} data.train={tmp_path}/rows.jsonl data.cache_dir={tmp_path} output={tmp_path}/run"
-    )
+    settings = f"model.path={toys('short')} data.train={tmp_path}/rows.jsonl data.cache_dir={tmp_path}"
     (tmp_path / "spin.yaml").write_text("{algorithm: {loss: spin}, reward: {function: none}}")
-    assert main(["rl", str(tmp_path / "spin.yaml"), *settings.split()]) == 2
+    assert main(["rl", str(tmp_path / "spin.yaml"), f"output={tmp_path}/run", *settings.split()]) == 2
     assert "rows.jsonl, line 1" in capsys.readouterr().err

@@ -75,11 +75,15 @@ def by_trl(folder, case):
         "simpo": lambda: (CPOTrainer, CPOConfig(**options, loss_type="simpo", cpo_alpha=0, beta=2, simpo_gamma=0.7)),
         "kto": lambda: (trl.KTOTrainer, trl.KTOConfig(**options, beta=0.05, undesirable_weight=1.5)),
     }[case]()
+    rows = Dataset.from_list(LABELLED if case == "kto" else PAIRS)
+    if case == "kto":  # its trainer shuffles them, which decides their partners, so they are put in the inverse order
+        order = Dataset.from_dict({"row": range(len(rows))}).shuffle(seed=config.seed)["row"]
+        rows = rows.select(np.argsort(order))
     trainer = kind(
         policy,
         **({} if case == "simpo" else {"ref_model": reference}),
         args=config,
-        train_dataset=Dataset.from_list(LABELLED if case == "kto" else PAIRS),
+        train_dataset=rows,
         processing_class=AutoTokenizer.from_pretrained(folder / "policy"),
     )
     trainer.aux_loss_enabled = False
@@ -171,10 +175,11 @@ def test_it_raises_held_out_accuracy_and_resumes_without_its_cache(dpo, tmp_path
 
 
 def test_the_reference_is_scored_once_and_eval_finds_it(dpo, tmp_path, capfd):
-    assert dpo("first", "train.steps=1") == 0
-    assert "Scoring the reference" in capfd.readouterr().err
-    assert dpo("second", "train.steps=1 preference.beta=0.5") == 0
-    assert "Scoring the reference" not in capfd.readouterr().err
+    def written():
+        return [(path, path.stat().st_mtime_ns) for path in sorted(tmp_path.glob("cache/**/reference-*"))]
+
+    assert dpo("first", "train.steps=1") == 0 and len(first := written()) == 2
+    assert dpo("second", "train.steps=1 preference.beta=0.5") == 0 and written() == first
 
     shutil.rmtree(tmp_path / "cache")
     evaluate = ["eval", str(tmp_path / "dpo.yaml"), f"output={tmp_path}/eval"]

@@ -123,8 +123,12 @@ def test_a_run_resumes_and_writes_an_adapter_for_peft_and_a_merged_model(toys, r
     adapted = peft.PeftModel.from_pretrained(load_reference(base), run.output / "adapter")
     for model in (adapted, load_reference(run.output / "hf")):
         assert_close(ours, arrays({"logprobs": torch.cat([reference_logprobs(model, one) for one in SAMPLES])}))
-    assert main(["convert", str(checkpoint), str(tmp_path / "converted")]) == 2
-    assert "only a LoRA run's adapters" in capsys.readouterr().err
+    for number, adapters in enumerate((checkpoint, run.output / "adapter")):
+        merged = tmp_path / f"merged-{number}"
+        assert main(["convert", str(adapters), str(merged)]) == 0
+        model = load_reference(merged)
+        assert_close(ours, arrays({"logprobs": torch.cat([reference_logprobs(model, one) for one in SAMPLES])}))
+        assert stored_tensors(merged).keys() == stored_tensors(base).keys()
 
 
 @pytest.mark.parametrize(
