@@ -17,6 +17,7 @@ OTHER_NAMES = {
     "self_attention.linear_qkv.layer_norm_weight": ["input_layernorm.weight"],
     "self_attention.in_proj.layer_norm_weight": ["input_layernorm.weight"],
     "mlp.linear_fc1.layer_norm_weight": ["pre_mlp_layernorm.weight"],
+    "pre_mlp_layernorm.weight": ["mlp.linear_fc1.layer_norm_weight"],
     "mlp.router.selection_bias": ["mlp.router.expert_bias"],
 }
 """A norm is a part of the linear layer behind it, or a module of its own."""

@@ -16,6 +16,7 @@ TYPES = {
     int: "integer",
     float: "number",
     bool: "`true`, `false`",
+    list[str]: "list of texts",
     list[int]: "list of integers",
     list[float]: "list of numbers",
     dict[str, str]: "mapping",

@@ -87,6 +87,8 @@ class PolicyUpdate:
         self.loss, self._has_critic = PolicyLoss(self.config, coef), self.config.advantage == "gae"
         self._batches: list[tuple[list[Sample], list[float]]] = []
         self._probe: list[Sample] = []
+        self.advantages: dict[int, list[float]] = {}
+        """For the record: by the number of its group, each episode's mean advantage in the last `prepare`."""
 
     def prepare(self, parcels: Sequence[Parcel], step: int, minibatches: int, has_probe: bool) -> Metrics:
         """Makes the passes that precede the first update, and sets the advantages."""
@@ -169,6 +171,9 @@ class PolicyUpdate:
 
         advantages, failure = self._estimate(batch)
         _hand_out(samples, "advantages", advantages[mask])
+        self.advantages, means = {}, advantages.where(mask, 0).sum(1) / mask.sum(1)
+        for group, mean in zip(batch.groups.tolist(), means.tolist(), strict=True):
+            self.advantages.setdefault(group, []).append(mean)
         figures |= self._spreads(spreads | {"critic/advantages": advantages[mask]})
         if not math.isfinite(figures["critic/advantages/mean"]):  # a failure on any rank has left NaN there
             said = self.trainer.on_first(lambda failures: [max(failures)] * len(failures), failure)
@@ -181,7 +186,7 @@ class PolicyUpdate:
         rewards = np.zeros(mask.shape)
         for row, one, length in zip(rewards, episodes, lengths, strict=True):
             row[np.cumsum(one.turn_lengths) - 1] = one.turn_rewards
-            limit = self.rollout.max_new_tokens
+            limit = self.rollout.for_source(one.prompt.data_source).max_new_tokens
             row[length - 1] += one.score.value + length_penalty(
                 one.length, limit, config.length_buffer, config.length_penalty
             )

@@ -142,4 +142,5 @@ def _parser() -> argparse.ArgumentParser:
     report = command("report", "Write one HTML page about runs.")
     report.add_argument("runs", nargs="+", metavar="RUN", help="a run's output folder")
     report.add_argument("--output", metavar="FILE", help="default: report.html in the first run")
+    report.add_argument("--episodes", type=_positive, default=64, metavar="N", help="of each step shown (default 64)")
     return parser

@@ -24,7 +24,7 @@ from mcore_rl.data.sample import Sample
 from mcore_rl.data.sources import find_sources
 from mcore_rl.errors import UserError
 from mcore_rl.recipe import Recipe, require
-from mcore_rl.rollout.tools.toolbox import tool_schemas
+from mcore_rl.rollout.tools.toolbox import offered_tools
 
 STEPS_TO_PACK = 200
 BAR_WIDTH = 40
@@ -42,7 +42,7 @@ def run(recipe: Recipe, show: int, dump: str | None, prompts: bool | None = None
     )
     load: Load[Dataset] = load_chats
     if prompts or (prompts is None and holds_prompts(recipe, data.train)):
-        load = partial(load_prompts, tools=tool_schemas(recipe.rollout))
+        load = partial(load_prompts, **offered_tools(recipe.rollout))
     elif holds_preferences(recipe, data.train):
         load = preference_loader(recipe.preference)
     train = training_rows(load, renderer, data)

@@ -17,7 +17,7 @@ def run(recipe: Recipe, gpus: int, gpu_memory: float, gpus_per_node: int = 8, ho
     cluster = Cluster(gpus, gpu_memory * GIB, gpus_per_node, host_memory and host_memory * GIB)
     checks = DryRun(describe_model(recipe.model.path), cluster, recipe.asks_for_rl)
     checks.names(recipe)
-    longest = recipe.data.max_length + checks.rl * recipe.rollout.max_new_tokens
+    longest = recipe.rollout.longest_episode(recipe.data.max_length) if checks.rl else recipe.data.max_length
     in_pairs = recipe.asks_for_dpo or recipe.algorithm.pairs  # both answers are in one micro-batch
     planner = Planner(checks.source.model, cluster, longest * (1 + in_pairs), teachers=teacher_models(recipe))
     try:

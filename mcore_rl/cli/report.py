@@ -2,14 +2,12 @@ from pathlib import Path
 
 from mcore_rl.bridges.ownership import check_file
 from mcore_rl.errors import UserError
-from mcore_rl.run.report import is_page, page
+from mcore_rl.run.report import EPISODES, is_page, page
 
 
-def run(runs: list[str], output: str | None) -> None:
-    text, path = (
-        page([Path(run).expanduser() for run in runs]),
-        Path(output or Path(runs[0]) / "report.html").expanduser(),
-    )
+def run(runs: list[str], output: str | None, episodes: int = EPISODES) -> None:
+    text = page([Path(run).expanduser() for run in runs], episodes)
+    path = Path(output or Path(runs[0]) / "report.html").expanduser()
     check_file(path, is_page, "Give another file as --output.")
     try:
         path.write_text(text, encoding="utf-8")

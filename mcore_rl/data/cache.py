@@ -143,7 +143,7 @@ def _key(sources: list[Source], digests: list[str], encoder: Encoder) -> str:
         [
             encoder.renderer.digest,
             (encoder.prompts, encoder.preferences, encoder.answers),
-            json.dumps(encoder.tools),
+            json.dumps([encoder.tools, encoder.source_tools]),
             data.reasoning,
             data.enable_thinking,
             data.columns,

@@ -213,9 +213,15 @@ def load_chats(files: Files, renderer: Renderer, data: DataConfig) -> ChatDatase
 
 
 def load_prompts(
-    files: Files, renderer: Renderer, data: DataConfig, tools: list[dict] | None = None, answers: bool = False
+    files: Files,
+    renderer: Renderer,
+    data: DataConfig,
+    tools: list[dict] | None = None,
+    answers: bool = False,
+    source_tools: dict[str, list[dict] | None] | None = None,
 ) -> PromptDataset:
-    return _load(PromptDataset, files, Encoder(renderer, data, prompts=True, tools=tools, answers=answers))
+    encoder = Encoder(renderer, data, prompts=True, tools=tools, answers=answers, source_tools=source_tools or {})
+    return _load(PromptDataset, files, encoder)
 
 
 def preference_loader(config: PreferenceConfig) -> Callable[[Files, Renderer, DataConfig], PreferenceDataset]:

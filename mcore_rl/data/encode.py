@@ -60,6 +60,8 @@ class Encoder:
     """`pairs`, or `any` if a row may also be one answer with a label."""
     answers: bool = False
     """Whether a prompt comes with the tokens of the row's own answer."""
+    source_tools: dict[str, list[dict] | None] = field(default_factory=dict)
+    """For a `data_source`, what is offered in place of `tools`."""
     pictures = Moved()
 
     def __post_init__(self) -> None:
@@ -177,7 +179,7 @@ class Encoder:
 
     def _prompt(self, columns: Columns, origin: str) -> EncodedRow:
         chat, for_reward = read_prompt(columns, self.data)
-        chat = replace(chat, tools=self.tools or chat.tools)
+        chat = replace(chat, tools=self.source_tools.get(for_reward["data_source"], self.tools) or chat.tools)
         self._check_images(chat)
         rendering = Rendering(self.renderer.render(chat.messages, chat.tools, chat.enable_thinking, prompt=True))
         answer = {"answer": self._answer(columns, chat, rendering.text)} if self.answers else {}

@@ -13,6 +13,10 @@ class Score:
     value: float = 0.0
     details: dict[str, float] = field(default_factory=dict)
     failure: str | None = None
+    notes: dict[str, str] = field(default_factory=dict)
+    """Text that came with the score, such as a judge's rationale."""
+    may_be_zero: bool = True
+    """Whether a failure may stand as a score of 0, if `reward.on_error` says so."""
 
 
 @dataclass
@@ -24,7 +28,7 @@ class Episode:
     text: str = ""
     """All that follows the prompt."""
     chat: dict[str, Any] = field(default_factory=dict)
-    """The episode as a row for SFT, if that was asked for."""
+    """Its messages, for the record. For `sample`, a whole row for SFT."""
     length: int = 0
     """Its tokens, replies included."""
     turn_lengths: list[int] = field(default_factory=list)

@@ -29,6 +29,7 @@ class Renderer:
     def __init__(self, tokenizer: Any, eos_ids: Iterable[int] = (), legacy: bool = False) -> None:
         self.legacy = legacy
         """Whether rows are read and tokenised as release 0.1.0 did, for a run that it began."""
+        self.trusts_remote_code = False
         self.split_restored = False
         """Whether transformers, left to itself, would split text differently."""
         self.tokenizer, self.thinking_changes_history = tokenizer, False
@@ -88,7 +89,7 @@ class Renderer:
         except BadRow as error:
             where = data.chat_template or f"The chat template of {folder}"
             raise UserError(f"{where} fails on a plain question and answer: {error.detail}") from None
-        renderer.split_restored = restored
+        renderer.split_restored, renderer.trusts_remote_code = restored, trust_remote_code
         return renderer
 
     def render(

@@ -15,7 +15,9 @@ from mcore_rl.data.parsing import RawRow
 from mcore_rl.data.problems import printable
 from mcore_rl.data.readers import read_file
 from mcore_rl.data.tables import BATCH_ROWS, arrow_rows
+from mcore_rl.data.verifiers import VerifiersSource
 from mcore_rl.errors import UserError, suggest
+from mcore_rl.recipe.by_source import HELD_OUT, VERIFIERS
 from mcore_rl.utils.logs import log
 
 HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(:[\w.-]+){0,2}")
@@ -66,7 +68,7 @@ class HubSource:
             yield row
 
 
-type Source = FileSource | HubSource
+type Source = FileSource | HubSource | VerifiersSource
 
 
 def find_sources(files: Files, legacy: bool = False, columns: Iterable[str] = ()) -> list[Source]:
@@ -82,6 +84,7 @@ def as_held_out(files: Files) -> list[str]:
     """Names a folder's validation or test files in its place."""
     held_out: list[str] = []
     for name in [files] if isinstance(files, str) else files:
+        name += HELD_OUT * (name.startswith(VERIFIERS) and not name.endswith(HELD_OUT))
         paths = files_in(folder, None, held_out=True) if (folder := Path(name).expanduser()).is_dir() else [name]
         held_out += [name] if folder.is_dir() and not split_of(Path(paths[0]).relative_to(folder)) else map(str, paths)
     return held_out
@@ -89,6 +92,8 @@ def as_held_out(files: Files) -> list[str]:
 
 def _find(name: str, legacy: bool) -> list[Source]:
     shown = printable(name)
+    if name.startswith(VERIFIERS):
+        return [VerifiersSource.load(name)]
     if os.path.isfile(name):
         return [FileSource(name)]
     folder, _, split = (name, "", None) if os.path.isdir(name) else name.rpartition(":")

@@ -12,6 +12,7 @@ from mcore_rl.data.sample import ImageSpan, Sample
 from mcore_rl.distributed.placement import Slot
 from mcore_rl.errors import UserError
 from mcore_rl.inference.layout import check_layout
+from mcore_rl.inference.stops import StopTexts
 from mcore_rl.inference.transfer.channels import End, Meeting
 from mcore_rl.inference.transfer.routes import Location
 from mcore_rl.model.additions import require_mtp
@@ -31,6 +32,8 @@ class Sampling:
     stop_tokens: Sequence[int] = ()
     seed: int | None = None
     logit_bias: dict[int, float] | None = None
+    stop: StopTexts | None = None
+    """An engine may end the request some tokens after one of these, as if at `max_tokens`."""
 
 
 @dataclass
@@ -43,6 +46,21 @@ class Completion:
     cached_tokens: int = 0
     routes: np.ndarray | None = None
     """[prompt and response but for the last token, layers, top k], if asked for."""
+    stop_text: str | None = None
+    """That which its last token completes, if it ends for that reason."""
+
+    @property
+    def has_stop_token(self) -> bool:
+        return not self.truncated and self.stop_text is None
+
+    @property
+    def content(self) -> np.ndarray:
+        """The ids without the stop token."""
+        return self.tokens[: -1 if self.has_stop_token else None]
+
+    def ending_at(self, count: int, stop_text: str) -> "Completion":
+        routes = None if self.routes is None else self.routes[: len(self.routes) - (len(self.tokens) - count)]
+        return Completion(self.tokens[:count], self.logprobs[:count], False, self.cached_tokens, routes, stop_text)
 
     def to_sample(self, prompt: Sequence[int], **target_data: float | np.ndarray) -> Sample:
         """Joins it to its prompt, for the trainer. A number in `target_data` stands for every sampled token."""
@@ -77,7 +95,8 @@ class EngineSpec:
     def __post_init__(self) -> None:
         self._check()
         config, source, recurrent = self.config, self.source, is_recurrent(self.source.model)
-        can_hit = not recurrent or config.max_turns > 1 or self.context - config.max_new_tokens > SMALLEST_BLOCK
+        has_turns = any(one.max_turns > 1 or one.agent for one in config.variants)
+        can_hit = not recurrent or has_turns or self.context - config.max_new_tokens > SMALLEST_BLOCK
         self.prefix_cache = config.engine_args.get("enable_prefix_caching", config.prefix_cache and can_hit)
         if self.prefix_cache and recurrent and config.draft_tokens:
             log.warning(
@@ -97,7 +116,7 @@ class EngineSpec:
         if self.context > (limit := most_positions(self.source, self.context)):
             raise UserError(
                 f"The longest prompt and rollout.max_new_tokens come to {self.context} tokens, but the model takes "
-                f"{limit}. Lower rollout.max_new_tokens or data.max_length."
+                f"{limit}. Lower rollout.max_new_tokens, data.max_length or an agent's rollout.max_context."
             )
         if self.vision and not self.source.has(VISION):
             raise UserError(f"There are images, but the model in {self.source.folder} has no vision tower.")

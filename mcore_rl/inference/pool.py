@@ -54,7 +54,10 @@ class Engines(ABC):
             try:
                 return await actor.remote.generate(prompt, sampling, images)
             except ActorDied:
-                await self.recover(index, actor.id)
+                # Agents' requests come from the endpoint's own loop.
+                await asyncio.wrap_future(
+                    asyncio.run_coroutine_threadsafe(self.recover(index, actor.id), self.loop.asyncio)
+                )
 
     @abstractmethod
     async def recover(self, index: int, dead: str) -> None:

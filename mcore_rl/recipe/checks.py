@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from mcore_rl.errors import UserError
-from mcore_rl.recipe.schema import CriticConfig, DataConfig, Recipe
+from mcore_rl.recipe.schema import CriticConfig, DataConfig, Recipe, RolloutConfig
 
 
 def walk(section: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any], Any]]:
@@ -21,9 +21,7 @@ def walk(section: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any], Any]
 
 
 def check_values(recipe: Recipe) -> None:
-    for name, spec, value in walk(recipe):
-        if value is not None and (expected := _broken_limit(value, spec)):
-            raise UserError(f"{name} is {value!r}, but must be {expected}. {spec.metadata['help']}")
+    _check_limits(recipe)
     betas = recipe.train.betas
     if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
         raise UserError(f"train.betas is {betas}, but must be two numbers from 0 to below 1, such as [0.9, 0.999].")
@@ -39,6 +37,7 @@ def check_values(recipe: Recipe) -> None:
         raise UserError("lora.alpha or lora.targets is set, but without lora.rank all weights would train. Set it.")
     if adapted and recipe.train.vision_tower == "trained":
         raise UserError("LoRA leaves the vision tower as it is, or the adapter would not be whole. Freeze the tower.")
+    _check_episodes(recipe.rollout)
     _check_rl(recipe)
     _check_teacher(recipe)
     _check_self_play(recipe)
@@ -65,18 +64,38 @@ def _check_data(data: DataConfig) -> None:
         raise UserError(f"data.val={data.val} splits a share off data.train, which is not set.")
 
 
+def _check_limits(section: Any, prefix: str = "") -> None:
+    for name, spec, value in walk(section, prefix):
+        if value is not None and (expected := _broken_limit(value, spec)):
+            raise UserError(f"{name} is {value!r}, but must be {expected}. {spec.metadata['help']}")
+
+
+def _has_replies(rollout: RolloutConfig) -> bool:
+    return bool(rollout.tools or rollout.environment or rollout.agent)
+
+
+def _check_episodes(rollout: RolloutConfig) -> None:
+    names = ["rollout", *(f"rollout.by_source.{source}" for source in rollout.by_source)]
+    for name, own in zip(names, rollout.variants, strict=True):
+        _check_limits(own, f"{name}.")
+        if own.agent and (own.tools or own.environment):
+            raise UserError(f"{name} has an agent, which runs its own tools. Remove `tools` and `environment`.")
+        if own.tools and own.max_turns == 1:
+            raise UserError(f"{name}.tools is set, but with {name}.max_turns=1 no call would be answered. Raise it.")
+        if not all(isinstance(text, str) and text for text in own.stop):
+            raise UserError(f"{name}.stop is {own.stop!r}, but must be a list of texts that are not empty.")
+    if rollout.max_turns > 1 and not any(map(_has_replies, rollout.variants)):
+        raise UserError("rollout.max_turns is above 1, but nothing answers. Set rollout.tools or rollout.environment.")
+    if rollout.max_context and not any(own.agent for own in rollout.variants):
+        raise UserError("rollout.max_context is for agents, and there is none. Set rollout.max_new_tokens.")
+
+
 def _check_rl(recipe: Recipe) -> None:
     rollout, algorithm = recipe.rollout, recipe.algorithm
-    if rollout.tools and rollout.environment:
-        raise UserError("rollout.tools and rollout.environment are both set. Keep one: tools are an environment.")
-    if rollout.tools and rollout.max_turns == 1:
-        raise UserError("rollout.tools is set, but with rollout.max_turns=1 no call would be answered. Raise it.")
-    if rollout.max_turns > 1 and not (rollout.tools or rollout.environment):
-        raise UserError("rollout.max_turns is above 1, but nothing answers. Set rollout.tools or rollout.environment.")
     if rollout.partial and rollout.max_staleness:
         raise UserError("rollout.partial and rollout.max_staleness are both set. Keep one: either hides the long tail.")
-    if algorithm.length_buffer > rollout.max_new_tokens:
-        raise UserError(f"algorithm.length_buffer is above rollout.max_new_tokens ({rollout.max_new_tokens}).")
+    if algorithm.length_buffer > (least := min(one.max_new_tokens for one in rollout.variants)):
+        raise UserError(f"algorithm.length_buffer is above rollout.max_new_tokens ({least}).")
     if algorithm.minibatches > recipe.train.batch_size:
         raise UserError(f"algorithm.minibatches is above the {recipe.train.batch_size} groups of train.batch_size.")
     if algorithm.reference_reset_every and not recipe.has_reference:
@@ -117,8 +136,8 @@ def _check_self_play(recipe: Recipe) -> None:
         raise UserError(f"{loss} trains on pairs. Set preference.loss to dpo, ipo or simpo.")
     if algorithm.loss == "online_dpo" and recipe.rollout.n == 1:
         raise UserError(f"{loss} sets a group's best episode against its worst. Raise rollout.n.")
-    if algorithm.loss == "spin" and (recipe.rollout.max_turns > 1 or recipe.rollout.environment):
-        raise UserError(f"{loss} sets one answer against the data's. Remove the tools or the environment.")
+    if algorithm.loss == "spin" and any(map(_has_replies, recipe.rollout.variants)):
+        raise UserError(f"{loss} sets one answer against the data's. Remove the tools, environment or agent.")
 
 
 def require(recipe: Recipe, *names: str) -> None:

@@ -13,6 +13,7 @@ from omegaconf import Container, DictConfig, OmegaConf
 from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseException
 
 from mcore_rl.errors import UserError, suggest
+from mcore_rl.recipe.by_source import settle_sources
 from mcore_rl.recipe.checks import check_values, walk
 from mcore_rl.recipe.schema import Recipe
 from mcore_rl.utils.text import read_text
@@ -54,6 +55,7 @@ def _load(path: str | Path | None, overrides: Sequence[str]) -> Recipe:
     except OmegaConfBaseException as error:
         where = f"{error.full_key}: " if error.full_key else ""
         raise UserError(f"{origin}: {where}{str(error).splitlines()[0]}") from None
+    settle_sources(recipe)
     check_values(recipe)
     by_hand = [values for _, values in layers if not values.keys() >= DUMPED]
     recipe.written = frozenset(name for values in by_hand for name in values if values[name])  # type: ignore[misc]

@@ -1,7 +1,7 @@
 """Every recipe key, with its type, default, allowed values and meaning."""
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 
@@ -114,9 +114,13 @@ class TrainConfig:
 @dataclass
 class RolloutConfig:
     n: int = key(8, "Responses to each prompt.", min=1)
-    max_new_tokens: int = key(1024, "The most tokens after the prompt, tool results included.", min=1)
+    max_new_tokens: int = key(
+        1024, "The most tokens after the prompt, tool results included. For an agent, the most sampled.", min=1
+    )
+    max_turn_tokens: int | None = later_key(None, "The most tokens that one turn samples.", min=1)
+    stop: list[str] = later_key([], "A turn also ends with the token that completes one of these texts.")
     temperature: float = key(1.0, "Used by the sampler and the trainer alike.", min=0.01)
-    max_turns: int = key(1, "The most assistant turns in an episode.", min=1)
+    max_turns: int = key(1, "The most assistant turns in an episode. For an agent, 1 sets no limit.", min=1)
     max_staleness: int = key(0, "Steps by which a sample may lag the trainer; above 0 the two run at once.", min=0)
     partial: bool = later_key(
         False, "Start more groups than a step needs, take the first to finish, and let the rest go on."
@@ -127,6 +131,18 @@ class RolloutConfig:
     partial_max_age: int = later_key(3, "With `partial`: a step waits for a group that began so many steps ago.", min=1)
     environment: str | None = key(None, "`path/to/file.py:Class`, an environment that answers the model's turns.")
     tools: str | None = key(None, "`path/to/file.py:NAME`, a list of typed functions; verl's tool YAML; `calculator`.")
+    agent: str | None = later_key(None, "`path/to/file.py:function`, which plays an episode against our endpoint.")
+    agent_history: str = later_key(
+        "ids",
+        "Where the template rewrites earlier turns, an agent goes on from the sampled `ids` or from the `template`.",
+        choices=("ids", "template"),
+    )
+    max_context: int | None = later_key(
+        None, "The most tokens of an agent's request and answer. Default: `data.max_length` + `max_new_tokens`.", min=2
+    )
+    endpoint_host: str = later_key("127.0.0.1", "The address on which each rollout worker serves agents.")
+    max_request_mib: float = later_key(128.0, "The largest request that the endpoint takes.", above=0)
+    by_source: dict[str, Any] = later_key({}, "For a `data_source`, its own environment, agent, tools and limits.")
     tool_timeout: float = key(30.0, "Seconds for one tool call.", above=0)
     tool_output_chars: int = key(4000, "A longer tool result is cut, with a note that says so.", min=1)
     tool_parser: str | None = later_key(None, "As vLLM's `--tool-call-parser`. Default: chosen from the chat template.")
@@ -136,7 +152,7 @@ class RolloutConfig:
     )
     on_error: str = later_key(
         "error",
-        "After an environment's exception or `episode_timeout`: stop, or `drop` the episode and count it.",
+        "After an environment's or agent's exception, or `episode_timeout`: stop, or `drop` the episode and count it.",
         choices=("error", "drop"),
     )
     images: bool = key(False, "Serve the vision tower though no prompt has an image, for those that replies bring.")
@@ -168,6 +184,22 @@ class RolloutConfig:
     bucket_mib: float = key(512.0, "The size of the buffer through which weights reach the engines.", above=0)
     max_logprob_diff: float = key(0.5, "Stop when `rollout/logprob_diff_mean` passes this.", above=0)
     max_restarts: int = key(3, "How often in a run a dead engine is replaced.", min=0)
+
+    def for_source(self, data_source: str) -> "RolloutConfig":
+        """A source's agent takes the place of the run's environment and tools, and the other way round."""
+        if not (own := self.by_source.get(data_source)):
+            return self
+        displaced: dict[str, Any] = {"environment": None, "tools": None} if own.get("agent") else {}
+        displaced |= {"agent": None} if own.get("environment") or own.get("tools") else {}
+        return replace(self, by_source={}, **displaced | own)
+
+    @property
+    def variants(self) -> list["RolloutConfig"]:
+        return [self, *map(self.for_source, self.by_source)]
+
+    def longest_episode(self, prompt: int) -> int:
+        """The most tokens of a sample whose prompt has so many."""
+        return max((one.agent and one.max_context) or prompt + one.max_new_tokens for one in self.variants)
 
     @property
     def off_policy(self) -> bool:
@@ -257,6 +289,7 @@ class ValidationConfig:
 class RewardConfig:
     function: Any = key("gsm8k", "A built-in name, `path/to/file.py:function`, or a mapping of these to weights.")
     by_source: dict[str, Any] = key({}, "For a `data_source`, what to use in place of `function`.")
+    kwargs: dict[str, Any] = later_key({}, "Further arguments, for each function that takes them.")
     timeout: float = key(300.0, "Seconds for one call.", above=0)
     on_error: str = key(
         "error",

@@ -13,6 +13,7 @@ from mcore_rl.data.episode import Score
 from mcore_rl.errors import UserError
 from mcore_rl.recipe.schema import RewardConfig
 from mcore_rl.rewards.built_in import BUILT_IN
+from mcore_rl.rewards.judge import check_settings, judge
 from mcore_rl.utils.calls import CallFailed, NeedsMainThread, ProcessPool, call
 from mcore_rl.utils.logs import log
 from mcore_rl.utils.user_code import resolve
@@ -28,7 +29,7 @@ ON_REQUEST = {"messages": "chats", "last_turn": "last_turns", "truncated": "trun
 class RewardFunction:
     def __init__(self, key: str, name: str, config: RewardConfig) -> None:
         self.name, self._timeout = name, config.timeout
-        load: Callable[[], Any] = partial(resolve, key, name, BUILT_IN, "compute_score")
+        load: Callable[[], Any] = partial(resolve, key, name, BUILT_IN | {"judge": judge}, "compute_score")
         self._function = load()
         if not callable(self._function):
             raise UserError(f"{key}: {name} is not a function.")
@@ -40,9 +41,13 @@ class RewardFunction:
             takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
             wanted = {*parameters, *(usual if takes_any else ())}
             self._arguments = {given: own for given, own in offered.items() if given in wanted}
-            inspect.signature(self._function).bind(**self._arguments)
+            self.kwargs = {given: own for given, own in config.kwargs.items() if takes_any or given in parameters}
+            inspect.signature(self._function).bind(**self._arguments, **self.kwargs)
         except TypeError as error:
-            raise UserError(f"{key}: {name} is called by keyword with {', '.join(offered)}, but: {error}.") from None
+            given = f"{', '.join(offered)} and reward.kwargs"
+            raise UserError(f"{key}: {name} is called by keyword with {given}, but: {error}.") from None
+        if name == "judge":
+            check_settings(self.kwargs)
         self.reads_turns = bool({"messages", "last_turn"} & set(self._arguments.values()))
 
         # math-verify bounds its work with SIGALRM, which only a main thread may use.
@@ -59,16 +64,18 @@ class RewardFunction:
             async with self._slots:
                 result = await self._call(responses)
             if not self.batched:
-                return [_read(result)]
+                return [read_score(result)]
             if not hasattr(result, "__len__") or isinstance(result, Mapping) or len(result) != len(responses):
                 raise CallFailed(f"returned {result!r:.80}, not a list of {len(responses)} scores")
-            return [_read(one) for one in result]
+            return [read_score(one) for one in result]
         except CallFailed as error:
-            return [Score(failure=f"The reward function {self.name} {error}") for _ in responses]
+            failure = f"The reward function {self.name} {error}"
+            return [Score(failure=failure, may_be_zero=self.name != "judge") for _ in responses]
 
     async def _call(self, responses: Sequence[Mapping[str, Any]]) -> Any:
         columns = {given: [copy.deepcopy(one[own]) for one in responses] for given, own in self._arguments.items()}
         arguments = columns if self.batched else {name: column[0] for name, column in columns.items()}
+        arguments |= copy.deepcopy(self.kwargs)
         what = f"the reward function {self.name}"
         if self._in_processes:
             return await self._processes.call(arguments, self._timeout, what)
@@ -86,12 +93,13 @@ class RewardFunction:
         self._processes.close()
 
 
-def _read(result: Any) -> Score:
+def read_score(result: Any) -> Score:
     fields = result if isinstance(result, Mapping) else {"score": result}
     numbers = {str(name): number for name, value in fields.items() if (number := _as_number(value)) is not None}
     if "score" not in numbers:
         raise CallFailed(f"returned {result!r:.80}, not a finite number or a dict with one under 'score'")
-    return Score(numbers.pop("score"), numbers)
+    notes = {str(name): value for name, value in fields.items() if isinstance(value, str) and name not in numbers}
+    return Score(numbers.pop("score"), numbers, notes=notes)
 
 
 def _as_number(value: Any) -> float | None:

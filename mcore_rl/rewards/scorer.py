@@ -23,18 +23,24 @@ class Scorer:
         self._default = self._mix("reward.function", config.function)
         self._by_source = {name: self._mix(f"reward.by_source.{name}", mix) for name, mix in config.by_source.items()}
         self._warned = False
+        if unused := config.kwargs.keys() - {name for one in self._functions.values() for name in one.kwargs}:
+            raise UserError(f"reward.kwargs has {min(unused)}, but no reward function takes that argument.")
 
     @property
     def drops_failures(self) -> bool:
         return self._config.on_error == "drop"
+
+    def drops(self, score: Score) -> bool:
+        """Returns whether a failure keeps the episode out of training."""
+        return bool(score.failure) and (self.drops_failures or not score.may_be_zero)
 
     @property
     def reads_turns(self) -> bool:
         """Whether a function asks for an episode's messages or its last turn."""
         return any(function.reads_turns for function in self._functions.values())
 
-    def check(self, prompts: Iterable[Prompt]) -> None:
-        """Parses every ground truth, and refuses a row that a built-in reward could never score."""
+    def check(self, prompts: Iterable[Prompt]) -> set[str]:
+        """Refuses a row whose ground truth a built-in reward could never score. Returns the data sources."""
         sources: set[str] = set()
         doubts: dict[str, list[str]] = {}
         for prompt in prompts:
@@ -52,6 +58,7 @@ class Scorer:
             log.warning(f"In {plural(len(origins), 'row')} the ground truth {doubt} (first: {origins[0]}).")
         for name in self._by_source.keys() - sources:
             log.warning(f"reward.by_source has {name!r}, but no row has that data_source. {suggest(name, sources)}")
+        return sources
 
     async def score_group(self, prompt: Prompt, responses: Sequence[Awaitable[Response | None]]) -> list[Score]:
         """Scores each response, a future, when it is ready. None, from an episode that failed, is passed over."""
@@ -59,14 +66,16 @@ class Scorer:
         by_function = await asyncio.gather(*(self._scores(name, prompt, responses) for name in mix))
         scores = []
         for parts in zip(*by_function, strict=True):
-            if failure := next((part.failure for part in parts if part.failure), None):
-                scores.append(Score(failure=failure))
+            if failed := [part for part in parts if part.failure]:
+                scores.append(min(failed, key=lambda part: part.may_be_zero))
                 continue
             details = {name: value for part in parts for name, value in part.details.items()}
             if len(mix) > 1:
                 details |= {name.rpartition(":")[2]: part.value for name, part in zip(mix, parts, strict=True)}
             total = sum(weight * part.value for weight, part in zip(mix.values(), parts, strict=True))
-            scores.append(Score(total, details))
+            scores.append(
+                Score(total, details, notes={name: text for part in parts for name, text in part.notes.items()})
+            )
         return scores
 
     def close(self) -> None:

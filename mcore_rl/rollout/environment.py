@@ -1,6 +1,9 @@
 """What answers the model between its turns."""
 
+import inspect
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from mcore_rl.data.prompt import Prompt
@@ -43,3 +46,7 @@ class Environment:
 
     async def close(self) -> None:
         """Called however the episode ends."""
+
+
+def telling_truncated(step: Callable[..., Any], truncated: bool) -> Callable[..., Any]:
+    return partial(step, truncated=truncated) if "truncated" in inspect.signature(step).parameters else step

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from jsonschema import Draft202012Validator
@@ -95,6 +96,16 @@ class TurnParser:
                 schema = self._schemas.get(function.name, {})
                 return Call(function.name, {key: _typed(key, value, schema) for key, value in arguments.items()}, id)
         return Malformed("its arguments are not an object")
+
+
+class Parsers:
+    """A parser for each list of tools that agents bring. Making one reads the whole vocabulary, so they are kept."""
+
+    def __init__(self, tokenizer: Any, config: RolloutConfig) -> None:
+        self._made = lru_cache(256)(lambda tools: TurnParser(tokenizer, config, json.loads(tools)))
+
+    def __getitem__(self, tools: Sequence[dict[str, Any]] | None) -> TurnParser:
+        return self._made(json.dumps(tools or []))
 
 
 def _look_up(kind: str, manager: Any, name: str) -> Any:

@@ -2,17 +2,24 @@
 
 import fcntl
 import json
+import math
+from base64 import b64encode
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
 from mcore_rl.algorithms.statistics import Tally
 from mcore_rl.data.episode import Episode, Group, is_flat, usable
+from mcore_rl.data.images import reopen
+from mcore_rl.data.sample import ImageSpan
 from mcore_rl.errors import RunError
 
 TRAINED = "trained/"
 """Figures under this name are for the driver, and are not logged."""
+BY_SOURCE = "source/"
+THUMBNAILS, THUMBNAIL_PIXELS = 16, 256
 
 
 def measure(trained: Sequence[Group], filtered: Sequence[Group], step: int, max_prompt: int) -> Tally:
@@ -35,10 +42,17 @@ def measure(trained: Sequence[Group], filtered: Sequence[Group], step: int, max_
     tally.total("rollout/cached_tokens", (one.cached_tokens for one in episodes))
     tally.mean("timing_s/episode_generation", (one.generation_seconds for one in episodes))
     tally.mean("timing_s/episode_environment", (one.environment_seconds for one in episodes))
-    tally.mean("reward/mean", (one.reward for one in episodes))
+    tally.mean("reward/mean", (one.reward for one in episodes if not one.dropped))
+    for one in every:
+        tally.total(f"{BY_SOURCE}{one.prompt.data_source}/episodes", [1])
+        tally.total(f"{BY_SOURCE}{one.prompt.data_source}/failures", [bool(one.failure or one.score.failure)])
     for one in episodes:
-        for name, value in one.score.details.items():
-            tally.mean(f"reward/{name}/mean", [value])
+        rewards = {f"reward/{name}": value for name, value in one.score.details.items()}
+        own = {"response_length": one.length, "num_turns": len(one.turn_lengths), "truncated": one.truncated}
+        for name, value in (own | ({} if one.dropped else rewards | {"reward": one.reward})).items():
+            tally.mean(f"{BY_SOURCE}{one.prompt.data_source}/{name}/mean", [value])
+        for name, value in rewards.items():
+            tally.mean(f"{name}/mean", [value])
         for name, value in one.counts.items():
             tally.total(f"environment/{name}", [value])
     tally.total(f"{TRAINED}tokens", (len(sample) for group in trained for one in group for sample in one.samples))
@@ -51,9 +65,21 @@ def is_episode_file(head: bytes) -> bool:
     return head.startswith(b'{"group":0,"filtered":')
 
 
-def line_start(number: int, filtered: bool) -> bytes:
-    """The fields that are known only once the step has all its groups."""
-    return f'{{"group":{number},"filtered":{json.dumps(filtered)},'.encode()
+def line_start(number: int, filtered: bool, advantage: float | None = None) -> bytes:
+    """The fields that are known only once the step has all its groups. The advantage does not change their length."""
+    shown = "null" if advantage is None or not math.isfinite(advantage) else f"{advantage:.5g}"
+    return f'{{"group":{number},"filtered":{json.dumps(filtered)},"advantage":{shown:<12},'.encode()
+
+
+def thumbnails(images: Sequence[ImageSpan]) -> list[str | None]:
+    """Returns a small JPEG, in base64, for each of the last images, and None for those before."""
+
+    def small(span: ImageSpan) -> str:
+        (image := reopen(span)).thumbnail((THUMBNAIL_PIXELS, THUMBNAIL_PIXELS))
+        image.save(file := BytesIO(), "JPEG")
+        return b64encode(file.getvalue()).decode()
+
+    return [*[None] * len(images[:-THUMBNAILS]), *map(small, images[-THUMBNAILS:])]
 
 
 def episode_lines(group: Group) -> list[bytes]:
@@ -92,6 +118,9 @@ def _fields(episode: Episode) -> dict[str, Any]:
         "policy_version": episode.version,
         "reward": episode.reward,
         "details": episode.score.details,
+        "notes": episode.score.notes,
+        "turn_rewards": episode.turn_rewards,
+        "ground_truth": episode.prompt.ground_truth,
         "failure": episode.failure or episode.score.failure,
         "turns": len(episode.turn_lengths),
         "truncated": episode.truncated,

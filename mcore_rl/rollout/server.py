@@ -14,7 +14,7 @@ from mcore_rl.algorithms.shares import Assignment, GroupSummary, summarise_group
 from mcore_rl.algorithms.statistics import Tally
 from mcore_rl.algorithms.update import Parcel
 from mcore_rl.data.dataset import PromptDataset
-from mcore_rl.data.episode import Group, usable
+from mcore_rl.data.episode import Group, Score, usable
 from mcore_rl.data.prompt import Prompt
 from mcore_rl.data.renderer import Renderer
 from mcore_rl.data.sample import Sample
@@ -42,6 +42,17 @@ class Report(NamedTuple):
     lines: int
     size: int
     """The bytes of those lines of JSON, without their starts."""
+
+
+class Entry(NamedTuple):
+    """Where a group goes in a file."""
+
+    position: int
+    number: int
+    filtered: bool
+    offset: int
+    advantages: Sequence[float]
+    """Of its usable episodes, if they have any."""
 
 
 @dataclass
@@ -89,7 +100,7 @@ class WorkerServer:
         self._worker = task.worker(_RemoteEngines(loop, served, engines, driver), renderer, recipe.data, stack)
         self._playing: set[asyncio.Task[Report]] = set()
         self._groups: dict[int, Group] = {}
-        self._lines: dict[tuple[Purpose, int], list[bytes]] = {}
+        self._lines: dict[tuple[Purpose, int], list[tuple[bytes, bool]]] = {}
         self._probe: list[Sample] = []
         self._validation = Tally()
 
@@ -128,12 +139,13 @@ class WorkerServer:
         tally, self._validation = self._validation, Tally()
         return tally
 
-    async def write(self, purpose: Purpose, path: Path, entries: Sequence[tuple[int, int, bool, int]]) -> None:
-        """An entry has a group's position, its number in the file, whether it was filtered, and its offset."""
-        pieces = [
-            (offset, b"".join(line_start(number, filtered) + line for line in self._lines.pop((purpose, position))))
-            for position, number, filtered, offset in entries
-        ]
+    async def write(self, purpose: Purpose, path: Path, entries: Sequence[Entry]) -> None:
+        pieces = []
+        for entry in entries:
+            advantages, lines = iter(entry.advantages), []
+            for line, dropped in self._lines.pop((purpose, entry.position)):
+                lines += [line_start(entry.number, entry.filtered, None if dropped else next(advantages, None)), line]
+            pieces.append((entry.offset, b"".join(lines)))
         await in_thread(partial(write_at, path, pieces))
 
     async def _play(self, purpose: Purpose, version: int, position: int, row: int) -> Report:
@@ -149,12 +161,17 @@ class WorkerServer:
             self._groups[position] = group
         elif purpose == Purpose.VALIDATE:
             self._validation.merge(summarise(group, n))
-        lines = self._lines[purpose, position] = episode_lines(usable(group) if purpose == Purpose.SAMPLE else group)
+        lines = episode_lines(kept := usable(group) if purpose == Purpose.SAMPLE else group)
+        self._lines[purpose, position] = list(zip(lines, (one.dropped for one in kept), strict=True))
         costs = self._spec.attention_share, recipe.train.share_prefixes is not False
         summary = summarise_group(group, recipe.algorithm.resample != "none", *costs)
         return Report(summary, len(lines), sum(map(len, lines)))
 
 
 def _without_text(group: Group) -> Group:
-    prompt = Prompt(group[0].prompt.row, group[0].prompt.origin, [], [], data_source=group[0].prompt.data_source)
-    return [replace(episode, prompt=prompt, text="") for episode in usable(group)]
+    """Leaves what the trainer needs. SPIN makes a sample of the prompt and its answer."""
+    given = group[0].prompt
+    prompt = Prompt(given.row, given.origin, [], [], data_source=given.data_source)
+    if given.answer:
+        prompt = replace(prompt, tokens=given.tokens, images=given.images, answer=given.answer)
+    return [replace(one, prompt=prompt, text="", chat={}, score=Score(one.score.value)) for one in usable(group)]

@@ -21,7 +21,7 @@ from mcore_rl.inference.engine import Engine
 from mcore_rl.inference.pool import EnginePool
 from mcore_rl.rollout.placement import engines_of, place_workers
 from mcore_rl.rollout.records import line_start
-from mcore_rl.rollout.server import Purpose, Report, WorkerServer, WorkerSpec
+from mcore_rl.rollout.server import Entry, Purpose, Report, WorkerServer, WorkerSpec
 from mcore_rl.utils.event_loop import cancel
 from mcore_rl.utils.logs import log
 
@@ -43,6 +43,8 @@ class RolloutBatch(NamedTuple):
     """Flat groups that dynamic sampling has replaced."""
     prober: int | None = None
     """If the episodes are stale: the worker that holds a few responses from the current weights."""
+    advantages: Sequence[Sequence[float]] = ()
+    """For the record: those of each trained group's usable episodes."""
 
 
 class WorkerGroup:
@@ -131,7 +133,8 @@ class WorkerGroup:
         entries = defaultdict(list)
         for index, group in enumerate([*batch.trained, *batch.filtered]):
             number, filtered = first + index, index >= len(batch.trained)
-            entries[group.worker].append((group.position, number, filtered, offset))
+            advantages = batch.advantages[index] if index < len(batch.advantages) else ()
+            entries[group.worker].append(Entry(group.position, number, filtered, offset, advantages))
             offset += group.report.size + group.report.lines * len(line_start(number, filtered))
         await _all(self._workers[worker].remote.write(purpose, path, own) for worker, own in entries.items())
         return offset

@@ -21,6 +21,7 @@ from mcore_rl.inference.engine import EngineSpec, most_positions
 from mcore_rl.inference.pool import ENGINE
 from mcore_rl.planning.nodes import Cluster
 from mcore_rl.recipe import Recipe
+from mcore_rl.recipe.by_source import VERIFIERS
 from mcore_rl.recipe.layout import teacher_recipe, world_size
 from mcore_rl.rollout.task import Task
 from mcore_rl.run.inputs import checked_for_training
@@ -64,7 +65,8 @@ class DryRun:
         rollout, reward, algorithm = recipe.rollout, recipe.reward, recipe.algorithm
         if not _names_a_file(algorithm.advantage, algorithm.loss):
             check_algorithm(algorithm)
-        if not _names_a_file(reward.function, reward.by_source, rollout.environment, rollout.tools):
+        players = [(one.environment, one.tools, one.agent) for one in rollout.variants]
+        if not _names_a_file(reward.function, reward.by_source, players):
             Task(rollout, reward)
 
     def layout(self, recipe: Recipe) -> Recipe:
@@ -86,10 +88,10 @@ def checked_engine(recipe: Recipe, source: Source) -> EngineSpec:
     """Describes the recipe's engine on GPUs, for the longest prompt that `data.max_length` and the model allow."""
     rollout = recipe.rollout
     ENGINE.check_settings(rollout)
-    allowed = recipe.data.max_length + rollout.max_new_tokens
-    context = max(min(allowed, most_positions(source, allowed)), 1 + rollout.max_new_tokens)
+    allowed = rollout.longest_episode(recipe.data.max_length)
+    context = max(min(allowed, most_positions(source, allowed)), rollout.longest_episode(1))
     return EngineSpec.of(recipe, source, context, True, rollout.images, rollout.sleeps)
 
 
 def _names_a_file(*values: object) -> bool:
-    return bool(re.search(r"\.(py|ya?ml)\b", str(values)))
+    return bool(re.search(rf"\.(py|ya?ml)\b|{VERIFIERS}", str(values)))

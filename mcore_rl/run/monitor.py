@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 from mcore_rl.algorithms.statistics import Tally
 from mcore_rl.recipe import Recipe
-from mcore_rl.rollout.records import TRAINED
+from mcore_rl.rollout.records import BY_SOURCE, TRAINED
 from mcore_rl.run.folder import RunFolder
 from mcore_rl.utils.logs import log
 from mcore_rl.utils.stopwatch import Stopwatch
 
+ONLY_SOURCE = f"{BY_SOURCE}default/"
 FLAT_STEPS = 5
 """In a row, before the first warning. Each further warning needs twice as many."""
 
@@ -20,6 +21,7 @@ class Monitor:
     stopwatch: Stopwatch
     devices: int
     peak_flops: float
+    _has_sources: bool = False
     _flat_steps: int = 0
     _patience: int = FLAT_STEPS
 
@@ -28,7 +30,9 @@ class Monitor:
         metrics = tally.metrics()
         self._tokens = metrics[f"{TRAINED}tokens"]
         self._watch_for_no_signal(set(tally.ranges.get(f"{TRAINED}reward", ())), metrics)
-        return {name: value for name, value in metrics.items() if not name.startswith(TRAINED)}
+        self._has_sources |= any(name.startswith(BY_SOURCE) and not name.startswith(ONLY_SOURCE) for name in metrics)
+        hidden = (TRAINED,) if self._has_sources else (TRAINED, ONLY_SOURCE)
+        return {name: value for name, value in metrics.items() if not name.startswith(hidden)}
 
     def timing(self, flops: float) -> dict[str, float]:
         seconds = self.stopwatch.seconds | {"step": self.stopwatch.elapsed}

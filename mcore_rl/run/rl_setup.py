@@ -95,11 +95,19 @@ class RlRun:
         summaries, seed = [group.report.summary for group in batch.trained], [recipe.train.seed, steps.number]
         assignments = deal_groups(summaries, recipe.parallel.dp or 1, recipe.algorithm, seed)
         tally, holders = loop.wait_unless_interrupted(self.workers.hand_over(batch, assignments, steps.number))
-        self._recording = loop.asyncio.create_task(self._record(batch, steps.number))
+        self._recording = None
+
+        def record(advantages: dict[int, list[float]]) -> None:
+            scored = batch._replace(advantages=[advantages.get(one.number, []) if one else [] for one in assignments])
+            self._recording = self._recording or loop.asyncio.create_task(self._record(scored, steps.number))
+
         steps.metrics |= self._monitor.rollouts(tally)
-        if not any(assignments):
-            steps.skip(f"every episode or its reward failed, for the causes in {self.run.folder.path / 'rollouts'}")
-        return self._update(holders, steps.number, count_minibatches(assignments), batch.prober is not None)
+        try:
+            if not any(assignments):
+                steps.skip(f"every episode or its reward failed, for the causes in {self.run.folder.path / 'rollouts'}")
+            return self._update(holders, steps.number, count_minibatches(assignments), batch.prober is not None, record)
+        finally:
+            record({})  # if the update has failed before that, the episodes may show why
 
     def measure(self) -> Metrics:
         async def engines_and_records() -> Metrics:

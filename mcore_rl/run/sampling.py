@@ -102,7 +102,9 @@ def _identity(recipe: Recipe, source: Source, prompts: PromptDataset) -> dict[st
         "reward.by_source": recipe.reward.by_source,
     }
     keys = ("n", "temperature", "max_new_tokens", "max_turns", "environment", "tools")
-    return identity | {f"rollout.{key}": asdict(recipe.rollout)[key] for key in keys}
+    rollout, later = asdict(recipe.rollout), ("agent", "stop", "max_turn_tokens", "max_context", "by_source")
+    identity |= {"reward.kwargs": recipe.reward.kwargs} if recipe.reward.kwargs else {}
+    return identity | {f"rollout.{key}": rollout[key] for key in (*keys, *filter(rollout.get, later))}
 
 
 def _is_finished(path: Path, state_path: Path, identity: dict[str, Any]) -> bool:

@@ -23,12 +23,20 @@ class Updates:
     flops: float = 0.0
     """Of the last call."""
 
-    def __call__(self, holders: Mapping[int, Collection[int]], step: int, minibatches: int, has_probe: bool) -> Metrics:
-        """Makes the step's updates, and returns their metrics."""
+    def __call__(
+        self,
+        holders: Mapping[int, Collection[int]],
+        step: int,
+        minibatches: int,
+        has_probe: bool,
+        record: Callable[[dict[int, list[float]]], object] = lambda advantages: None,
+    ) -> Metrics:
+        """Makes the step's updates, and returns their metrics. `record` gets the advantages before the first."""
         self.flops, updates = 0.0, minibatches * self.epochs
         if not updates:
             return {}
-        metrics, seconds = self.trainer.prepare_updates(holders, step, minibatches, has_probe)
+        metrics, seconds, advantages = self.trainer.prepare_updates(holders, step, minibatches, has_probe)
+        record(advantages)
         self.stopwatch.seconds.update(seconds)
         seen = defaultdict(list)
         with self.stopwatch("update_actor"):

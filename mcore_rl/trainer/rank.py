@@ -73,11 +73,19 @@ class TrainerRank:
         )
         return self._share.index
 
-    def prepare_updates(self, order: tuple[list[int], int, int, bool]) -> tuple[Metrics, Metrics]:
-        """Takes the shelves with its parcels, then `PolicyUpdate.prepare`'s arguments. Returns metrics and seconds."""
+    def prepare_updates(
+        self, order: tuple[list[int], int, int, bool]
+    ) -> tuple[Metrics, Metrics, dict[int, list[float]]]:
+        """Takes the shelves with its parcels, then `PolicyUpdate.prepare`'s arguments.
+
+        Returns the metrics, the seconds, and its share's advantages.
+        """
         parcels = from_shelves([self._shelves[number] for number in order[0]], self._share.index)
         metrics = self._update.prepare(parcels, *order[1:])
-        return ({}, {}) if self.trainer.rank else (metrics, dict(self._update.stopwatch.seconds))
+        advantages = self._update.advantages if self._share.leads else {}
+        return (
+            ({}, {}, advantages) if self.trainer.rank else (metrics, dict(self._update.stopwatch.seconds), advantages)
+        )
 
     def backward(self, number: int) -> tuple[Metrics, float]:
         metrics, flops = self._update.backward(number)

@@ -48,10 +48,11 @@ class RemoteTrainer[R: TrainerRank](Ranks[R]):
 
     def prepare_updates(
         self, holders: Mapping[int, Collection[int]], step: int, minibatches: int, has_probe: bool
-    ) -> tuple[Metrics, Metrics]:
+    ) -> tuple[Metrics, Metrics, dict[int, list[float]]]:
         """`holders` says, for each share that gets something, which shelves have it."""
         orders = [(sorted(holders.get(share, ())), step, minibatches, has_probe) for share in self._shares]
-        return self.loop.wait(self.each(TrainerRank.prepare_updates, orders))[0]
+        results = self.loop.wait(self.each(TrainerRank.prepare_updates, orders))
+        return *results[0][:2], {group: own for *_, advantages in results for group, own in advantages.items()}
 
     def close(self) -> None:
         if self._watch:

@@ -27,6 +27,9 @@ class Share:
     def __init__(self, trainer: "Trainer") -> None:
         self.trainer, self._group = trainer, parallel_state.get_data_parallel_group()
         self.index, self.count = self._group.rank(), self._group.size()
+        self._replica = [parallel_state.get_model_parallel_group(), parallel_state.get_context_parallel_group()]
+        self.leads = not any(group.rank() for group in self._replica)
+        """Whether this is the first rank of its replica."""
 
     def forward_backward(
         self,
@@ -56,12 +59,11 @@ class Share:
         """Rank 0 calls `function` with every share's `own`, and each rank gets the result for its share."""
         if dist.get_world_size() == 1:
             return function([own])[0]
-        replica = [parallel_state.get_model_parallel_group(), parallel_state.get_context_parallel_group()]
         result: list[Any] = [None]
-        if not any(group.rank() for group in replica):
+        if self.leads:
             parts: list[Any] | None = None if self.index else [None] * self.count
             dist.gather_object(own, parts, group=self._group, group_dst=0)
             dist.scatter_object_list(result, parts and function(parts), group=self._group, group_src=0)
-        for group in replica:
+        for group in self._replica:
             dist.broadcast_object_list(result, group=group, group_src=0)
         return result[0]

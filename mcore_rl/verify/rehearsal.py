@@ -19,7 +19,7 @@ from mcore_rl.errors import RunError, UserError
 from mcore_rl.model.additions import choose_lora
 from mcore_rl.recipe import Recipe, dump_recipe, require
 from mcore_rl.recipe.schema import LoraConfig
-from mcore_rl.rollout.tools.toolbox import tool_schemas
+from mcore_rl.rollout.tools.toolbox import offered_tools
 from mcore_rl.run.dry_run import checked_engine, describe_model
 from mcore_rl.run.inputs import checked_for_training
 from mcore_rl.run.teachers import check_tokenizers
@@ -27,7 +27,7 @@ from mcore_rl.toy.model import write_random_model
 from mcore_rl.toy.shrinking import shrink
 from mcore_rl.utils.logs import log
 
-LAYERS, ROWS, TOKENS, NEW_TOKENS = 4, 2, 512, 16
+LAYERS, ROWS, TOKENS, NEW_TOKENS, AGENT_TOKENS = 4, 2, 512, 16, 8192
 
 
 def rehearse(command: str, recipe: Recipe) -> None:
@@ -41,7 +41,7 @@ def rehearse(command: str, recipe: Recipe) -> None:
         recipe = replace(recipe, lora=LoraConfig(lora.rank, lora.alpha, sorted(set(map(kind_of, lora.adapted)))))
     renderer = Renderer.load(files, recipe.data, recipe.model.trust_remote_code, needs_template=False)
     check_tokenizers(recipe, renderer)
-    prompts = partial(load_prompts, tools=tool_schemas(recipe.rollout), answers=recipe.algorithm.loss == "spin")
+    prompts = partial(load_prompts, answers=recipe.algorithm.loss == "spin", **offered_tools(recipe.rollout))
     loaders: dict[str, Load[Dataset]] = {"sft": load_chats, "dpo": preference_loader(recipe.preference), "rl": prompts}
     for read in (training_rows, *[validation_rows] * bool(recipe.data.val)):  # under the real limits, unlike the toy
         log.info(read(loaders[command], renderer, recipe.data).summary())
@@ -86,6 +86,11 @@ def reduced(recipe: Recipe, folder: Path) -> Recipe:
     rollout.pp, rollout.workers = min(rollout.pp, 2), rollout.workers and min(rollout.workers, 2)
     rollout.n, rollout.tp, rollout.engines, rollout.draft_tokens = min(rollout.n, 2), min(rollout.tp, 2), 1, 0
     rollout.max_new_tokens, rollout.transport, rollout.engine_args = min(rollout.max_new_tokens, NEW_TOKENS), "auto", {}
+    for own in rollout.by_source.values():
+        own |= {"max_new_tokens": rollout.max_new_tokens}
+        own.pop("max_context", None)
+    if any(own.agent for own in rollout.variants):  # which brings prompts of its own
+        rollout.max_context = min(recipe.rollout.longest_episode(recipe.data.max_length), AGENT_TOKENS)
     algorithm, small.validation.n = small.algorithm, min(small.validation.n, 2)
     algorithm.minibatches, algorithm.max_refills = min(algorithm.minibatches, ROWS), min(algorithm.max_refills, 1)
     algorithm.length_buffer = min(algorithm.length_buffer, rollout.max_new_tokens)

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from mcore_rl.bridges.formats import open_model
 from mcore_rl.bridges.megatron_format import stored_keys
 from mcore_rl.cli import main
+from mcore_rl.toy.model import write_toy
 from mcore_rl.verify.reference import load_reference
-from tests.helpers import assert_identical, on_ranks, stored_tensors
+from tests.helpers import CONFIGS, assert_identical, on_ranks, stored_tensors
 
 TOKENS = torch.arange(5, 45)[None]
 
@@ -44,7 +45,12 @@ def stock_model(recipe):
         sizes |= {"num_moe_experts": moe.experts, "moe_router_topk": moe.top_k, "moe_ffn_hidden_size": model.mlp_width}
         sizes |= {"moe_router_pre_softmax": not moe.renormalise, "moe_token_dispatcher_type": "alltoall"}
     if mla := model.mla:
-        sizes |= {"q_lora_rank": None, "kv_lora_rank": mla.kv_rank, "v_head_dim": mla.value_dim, "rope_type": "rope"}
+        sizes |= {
+            "q_lora_rank": mla.query_rank,
+            "kv_lora_rank": mla.kv_rank,
+            "v_head_dim": mla.value_dim,
+            "rope_type": "rope",
+        }
         sizes |= {"qk_head_dim": model.attention.head_dim - mla.shared_dim, "qk_pos_emb_head_dim": mla.shared_dim}
         sizes |= {"moe_layer_freq": [0, 1, 1, 1], "moe_shared_expert_intermediate_size": moe.shared_width}
         sizes |= {"moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True}
@@ -76,7 +82,9 @@ def stock_model(recipe):
 def save_and_score(recipe, folder, prefix):
     from megatron.core import dist_checkpointing, parallel_state
     from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
+    from megatron.core.transformer import multi_latent_attention
 
+    multi_latent_attention.QuantizedTensor = ()  # Transformer Engine's
     # Its cache asks for a CUDA device.
     RotaryEmbedding._get_cached_emb = lambda rope, length, offset, *_: rope._get_emb_and_scale(length, offset)
     torch.manual_seed(0)
@@ -95,16 +103,18 @@ def save_and_score(recipe, folder, prefix):
     [
         ("qwen3", "tp=2", "iter_0000020", ""),
         ("qwen3-moe", "ep=2", "global_step_20/actor/model/dist_ckpt", "language_model."),
-        ("moonlight", "ep=2", "global_step_20/actor/dist_ckpt", ""),
+        ("latent", "ep=2", "global_step_20/actor/dist_ckpt", ""),
     ],
 )
 def test_the_converted_model_has_megatrons_logits(toys, tmp_path, capsys, model, layout, inside, prefix):
     (tmp_path / "run" / inside).mkdir(parents=True)
     (tmp_path / "run/latest_checkpointed_iteration.txt").write_text("20\n")
-    expected = torch.tensor(on_ranks(save_and_score, toys(model), layout, tmp_path / "run" / inside, prefix))
+    latent = CONFIGS["moonlight"] | {"q_lora_rank": 24}
+    model = write_toy(tmp_path / "toy", latent) if model == "latent" else toys(model)
+    expected = torch.tensor(on_ranks(save_and_score, model, layout, tmp_path / "run" / inside, prefix))
     arguments = ["convert", str(tmp_path / "run"), str(tmp_path / "hf"), "model.dtype=float32"]
     assert main(arguments) == 2 and "with model.path set" in capsys.readouterr().err
-    assert main([*arguments, f"model.path={toys(model)}"]) == 0 and "not read" not in capsys.readouterr().err
+    assert main([*arguments, f"model.path={model}"]) == 0 and "not read" not in capsys.readouterr().err
     logits = load_reference(tmp_path / "hf")(TOKENS).logits[0]
     torch.testing.assert_close(logits, expected[:, : logits.shape[1]], atol=1e-4, rtol=1e-4)
 

@@ -12,6 +12,7 @@ import pytest
 from mcore_rl import load_recipe
 from mcore_rl.errors import RunError
 from mcore_rl.inference.engine import Sampling
+from mcore_rl.inference.stops import StopTexts
 from mcore_rl.rollout.records import episode_lines, measure
 from mcore_rl.rollout.task import Task
 from mcore_rl.toy.tokenizer import TOKEN_IDS
@@ -28,7 +29,7 @@ END_AT_ONCE, NEVER_END = ({TOKEN_IDS["<|im_end|>"]: 100}, {ord("a"): 100})
 def play(sampler, tmp_path):
     """Plays two episodes of each row at once, under the recipe's `settings`."""
 
-    def play(settings, *rows, bias=END_AT_ONCE):
+    def play(settings, *rows, bias=END_AT_ONCE, n=2):
         defaults = [f"data.cache_dir={tmp_path}", "reward.function=none", "rollout.max_new_tokens=100"]
         recipe, pool = load_recipe(None, [*defaults, *settings.split()]), sampler.pool
         (path := tmp_path / "rows.jsonl").write_text("".join(json.dumps({"prompt": "?"} | row) + "\n" for row in rows))
@@ -37,11 +38,10 @@ def play(sampler, tmp_path):
         task.prepare([prompts], sampler.renderer, sampler.source)
 
         async def groups():
-            return await asyncio.gather(*(worker.group(one, 2, Sampling(logit_bias=bias), [0]) for one in prompts))
+            return await asyncio.gather(*(worker.group(one, n, Sampling(logit_bias=bias), [0]) for one in prompts))
 
         with ExitStack() as stack:
             worker = task.worker(pool, sampler.renderer, recipe.data, stack)
-            worker.config = recipe.rollout
             return pool.loop.wait(groups())
 
     return play
@@ -130,3 +130,53 @@ def test_an_episode_that_hangs_or_raises_costs_only_itself(play, warnings, monke
 def test_by_default_a_time_out_ends_the_run_and_names_the_row(play):
     with pytest.raises(RunError, match=r"episode_timeout=1.*reset, on .*line 1.*rollout\.on_error=drop"):
         play(f"rollout.environment={CODE}:Troubled rollout.episode_timeout=1", {"trouble": "awaits"})
+
+
+def test_a_stop_text_ends_a_turn_soon_and_the_episode_goes_on(play, sampler):
+    settings = f"rollout.environment={CODE}:AskAgain rollout.max_turns=3 rollout.max_new_tokens=900"
+    letter = {sampler.renderer.encode("a").ids[0]: 100}
+    ((episode, _),) = play(f"{settings} rollout.stop=[b,aaa]", {}, bias=letter)
+    assert (episode.turn_lengths, episode.truncated) == ([3, 3], False)
+    assert "aaa<|im_end|>\n<|im_start|>user" in sampler.renderer.decode(episode.samples[-1].tokens, keep_special=True)
+    stop = StopTexts(("aaa",), sampler.renderer.folder, False)
+    sampled = sampler.pool.generate(0, [5, 6], Sampling(900, logit_bias=letter, stop=stop))
+    assert len(sampler.loop.wait(sampled).tokens) < 200, "the engine is meant to stop by itself"
+
+
+def test_a_turn_that_its_cap_cuts_is_answered(play):
+    settings = f"rollout.environment={CODE}:AskAgain rollout.max_turns=3 rollout.max_turn_tokens=4"
+    ((episode, _),) = play(settings, {}, bias=NEVER_END)
+    assert (episode.turn_lengths, episode.turn_rewards, episode.truncated) == ([4, 4], [0.25, 0.25], True)
+
+
+def test_each_source_has_its_own_player_limits_and_curves(play, sampler):
+    own = {
+        "game": {"environment": f"{CODE}:AskAgain", "max_turns": 3, "max_turn_tokens": 2},
+        "sums": {"tools": "calculator", "max_turns": 2, "max_new_tokens": 7},
+        "agent": {"agent": f"{HERE}/user_agents.py:troubled"},
+    }
+    settings = f"rollout.max_new_tokens=60 rollout.by_source={json.dumps(own, separators=(',', ':'))}"
+    groups = play(settings, *({"data_source": name, "trouble": ""} for name in (*own, "plain")), bias=NEVER_END)
+    assert [group[0].turn_lengths for group in groups] == [[2, 2], [7], [2], [60]]
+    assert ["calculator" in sampler.renderer.decode(group[0].prompt.tokens) for group in groups] == [0, 1, 0, 0]
+    metrics = measure(groups, [], 1, 512).metrics()
+    assert [metrics[f"source/{name}/reward/mean"] for name in (*own, "plain")] == [0.5, 0, 1, 0]
+
+
+@pytest.mark.parametrize(("n", "seconds"), [(2, 6), pytest.param(64, 90, marks=pytest.mark.full)])
+def test_an_agent_in_trouble_costs_only_its_own_episode(play, n, seconds):
+    troubles = ["", "crashes", "cancels", "hangs", "disconnects", "breaks off", "malformed", "nan"]
+    settings = f"rollout.agent={HERE}/user_agents.py:troubled rollout.on_error=drop rollout.episode_timeout={seconds}"
+    good, *others = play(settings, *({"trouble": trouble} for trouble in troubles), n=n)
+    assert [(one.dropped, one.reward, len(one.samples)) for one in good] == [(False, 1, 1)] * n
+    causes = [
+        "SystemExit",
+        "CancelledError",
+        "episode_timeout",
+        "ConnectionReset",
+        "no answer",
+        "not valid JSON",
+        "nan",
+    ]
+    for group, cause in zip(others, causes, strict=True):
+        assert all(one.dropped and not one.samples and cause in one.failure for one in group), group[0].failure

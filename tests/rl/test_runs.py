@@ -2,7 +2,6 @@
 
 import json
 import os
-import random
 import signal
 import socket
 import subprocess
@@ -17,7 +16,6 @@ from mcore_rl.data.order import RowOrder
 from mcore_rl.distributed.cluster import LOOPBACK, QUIET, is_loopback
 from mcore_rl.toy.model import toy_config, write_toy
 from mcore_rl.toy.task import LEARNER, recipes, write_task
-from mcore_rl.toy.tokenizer import CHAT_TEMPLATE
 from mcore_rl.utils.hugging_face import quiet_transformers
 from tests.helpers import assert_identical, stored_tensors
 from tests.rl.helpers import HERE, Command, lines
@@ -51,6 +49,10 @@ def test_the_demo_learns_and_stays_on_loopback(demo):
     assert not command.survivors()
     episodes = lines(folder / "rl" / "rollouts" / "step-1.jsonl")
     assert sum(one["reward"] for one in episodes) / 64 == metrics[0]["critic/score/mean"]
+    for group in (episodes[start : start + 8] for start in range(0, 64, 8)):
+        rewards = torch.tensor([one["reward"] for one in group])
+        expected = (rewards - rewards.mean()) / (rewards.std() + 1e-6)
+        assert [one["advantage"] for one in group] == pytest.approx(expected.tolist(), abs=1e-3)
     assert all(len(one["tokens"]) == len(one["loss_mask"]) for one in episodes)
 
 
@@ -98,43 +100,6 @@ def test_an_async_run_resumes_on_another_layout_without_losing_a_prompt(demo, tm
     assert max(line["rollout/logprob_diff_mean"] for line in metrics if not line["rollout/staleness/max"]) < 0.05
     assert all(abs(line["actor/kl_loss"]) < 1e-6 for line in metrics)  # the reference is reset after every step
     assert json.loads((tmp_path / "timeline.json").read_text())
-
-
-@pytest.mark.full
-def test_a_toy_learns_to_use_the_calculator(tmp_path):
-    """SFT shows it both giving up and calling the tool, so RL has to find the call."""
-    draw = random.Random(0)
-
-    def chat(a, b):
-        call = {"function": {"name": "calculator", "arguments": {"expression": f"{a}*{b}"}}}
-        turns = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": str(a * b)}]
-        turns = [*turns, {"role": "assistant", "content": str(a * b)}]
-        give_up = [{"role": "assistant", "content": "?"}]
-        return [{"role": "user", "content": f"{a}*{b}"}, *(give_up if draw.random() < 0.6 else turns)]
-
-    pairs = [(a, b) for a in range(10, 32) for b in range(10, 32)]
-    draw.shuffle(pairs)
-    files = {"sft": [{"messages": chat(*pair)} for pair in pairs[64:] * 4]}
-    for name, own in (("rl", pairs[64:]), ("val", pairs[:64])):
-        files[name] = [{"prompt": f"{a}*{b}", "answer": str(a * b)} for a, b in own]
-    for name, rows in files.items():
-        (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    both = recipes(tmp_path, write_toy(tmp_path / "toy", toy_config(**LEARNER)))
-    # Without the long schema in its prompts, the toy learns several times sooner.
-    template = CHAT_TEMPLATE.replace("{%- if tools %}", "{%- if false %}")
-    (tmp_path / "toy" / "chat_template.jinja").write_text(template)
-    both["sft"]["data"]["max_length"] = 256
-    both["sft"]["train"] |= {"steps": 450, "batch_size": 24, "lr": 2.5e-3}
-    both["rl"]["train"] |= {"steps": 28, "batch_size": 8, "lr": 1e-4}  # faster, it may confuse its two turns
-    both["rl"]["rollout"] |= {"tools": "calculator", "max_turns": 2, "max_new_tokens": 128}
-    both["rl"]["reward"]["function"] = f"{HERE}/user_code.py:last_line"
-    for command, recipe in both.items():
-        (tmp_path / f"{command}.yaml").write_text(yaml.safe_dump(recipe))
-        Command(command, tmp_path / f"{command}.yaml").finish()
-    metrics = assert_learnt(tmp_path / "rl")
-    calls = [line["environment/tool_calls"] for line in metrics]
-    assert fmean(calls[-5:]) > 1.3 * fmean(calls[:5])
-    assert max(line["rollout/logprob_diff_mean"] for line in metrics) < 0.05
 
 
 @pytest.mark.full

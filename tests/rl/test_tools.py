@@ -17,11 +17,12 @@ from mcore_rl.data.renderer import Renderer
 from mcore_rl.errors import UserError
 from mcore_rl.recipe import load_recipe
 from mcore_rl.recipe.schema import RolloutConfig
+from mcore_rl.rollout.environment import Environment, Start, Step
 from mcore_rl.rollout.parser import Call, TurnParser
 from mcore_rl.rollout.tools.calculator import calculator
 from mcore_rl.rollout.tools.sandbox import Sandbox
 from mcore_rl.rollout.tools.tool import FunctionTool
-from mcore_rl.rollout.tools.toolbox import Toolbox, load_tools
+from mcore_rl.rollout.tools.toolbox import Toolbox, WithTools, load_tools
 from mcore_rl.toy.tokenizer import write_tokenizer
 from tests.helpers import shared
 from tests.rl.helpers import prompt
@@ -344,3 +345,24 @@ def test_the_sandbox_limits_its_calls_and_retries_only_the_servers_failures():
     assert replies == ["ok", "busy", "bug\n[exit status 1]"]
     assert "no pod" in failed
     assert (sorted(tries), load["most"]) == (["broken", "broken", "bug", "busy", "busy", "ok"], 2)
+
+
+def test_tools_and_an_environment_each_answer_their_own_turns():
+    class Quiz(Environment):
+        async def reset(self, prompt):
+            return Start([{"role": "user", "content": "6*7?"}], [{"name": "submit"}])
+
+        async def step(self, text, truncated):
+            return Step(reward=len(text) + 1000 * truncated)
+
+    async def play():
+        tool = FunctionTool(calculator)
+        both = WithTools(Quiz, lambda: Toolbox([tool], RolloutConfig(), parser_for(tool.schema)))
+        start = await both.reset(prompt(tools=[tool.schema]))
+        assert [one["function"]["name"] for one in start.tools] == ["calculator", "submit"]
+        call = xml("calculator", expression="6*7")
+        assert (await both.step(call)).messages[0]["content"] == "42"
+        assert (await both.step(call, truncated=True)).reward == len(call) + 1000
+        assert [(await both.step(text)).reward for text in ("42", xml("submit"))] == [2, len(xml("submit"))]
+
+    asyncio.run(play())

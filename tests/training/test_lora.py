@@ -125,7 +125,7 @@ def test_a_run_resumes_and_writes_an_adapter_for_peft_and_a_merged_model(toys, r
         assert_close(ours, arrays({"logprobs": torch.cat([reference_logprobs(model, one) for one in SAMPLES])}))
     for number, adapters in enumerate((checkpoint, run.output / "adapter")):
         merged = tmp_path / f"merged-{number}"
-        assert main(["convert", str(adapters), str(merged)]) == 0
+        assert main(["convert", str(adapters), str(merged), "model.dtype=float32"]) == 0
         model = load_reference(merged)
         assert_close(ours, arrays({"logprobs": torch.cat([reference_logprobs(model, one) for one in SAMPLES])}))
         assert stored_tensors(merged).keys() == stored_tensors(base).keys()

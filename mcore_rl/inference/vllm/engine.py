@@ -4,6 +4,7 @@ import asyncio
 import os
 import sys
 from collections.abc import Awaitable, Sequence
+from contextlib import aclosing
 from dataclasses import asdict
 from itertools import count
 from typing import Any
@@ -84,6 +85,7 @@ class VllmEngine(Host):
         from vllm import SamplingParams
         from vllm.sampling_params import RequestOutputKind
 
+        stop = None if self._spec.return_routes else sampling.stop  # an aborted request has no routes
         parameters = SamplingParams(
             max_tokens=sampling.max_tokens,
             temperature=sampling.temperature,
@@ -96,22 +98,26 @@ class VllmEngine(Host):
             detokenize=False,
             logprobs=0,
             flat_logprobs=True,
-            output_kind=RequestOutputKind.FINAL_ONLY,
+            output_kind=RequestOutputKind.CUMULATIVE if stop else RequestOutputKind.FINAL_ONLY,
         )
         request: dict[str, Any] = {"prompt_token_ids": prompt}
         if images:
             request["multi_modal_data"] = {"image": [reopen(image) for image in images]}
         try:
-            outputs = self._llm.generate(request, parameters, str(next(self._requests)))
-            (output,) = [output async for output in outputs]
+            async with aclosing(self._llm.generate(request, parameters, str(next(self._requests)))) as outputs:
+                seen = 0
+                async for output in outputs:
+                    if stop and stop.are_near(output.outputs[0].token_ids, seen):
+                        break  # which aborts the request
+                    seen = len(output.outputs[0].token_ids)
         except Exception:
             await self.check()
             raise
         (response,) = output.outputs
-        if response.finish_reason not in ("stop", "length"):
+        if response.finish_reason not in ("stop", "length", None):
             raise ActorDied(f"it ended a request with {response.finish_reason!r}")
         logprobs = np.array(response.logprobs.logprobs, np.float32)[response.logprobs.start_indices]
-        truncated = response.finish_reason == "length"
+        truncated = response.finish_reason != "stop"
         tokens = np.array(response.token_ids, np.int64)
         return Completion(tokens, logprobs, truncated, output.num_cached_tokens or 0, response.routed_experts)
 

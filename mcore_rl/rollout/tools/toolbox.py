@@ -1,14 +1,16 @@
 """The environment that answers tool calls."""
 
 import asyncio
+import inspect
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from mcore_rl.data.messages import read_tools
 from mcore_rl.data.prompt import Prompt
 from mcore_rl.errors import UserError
 from mcore_rl.recipe.schema import RolloutConfig
-from mcore_rl.rollout.environment import Environment, Start, Step
+from mcore_rl.rollout.environment import Environment, Start, Step, telling_truncated
 from mcore_rl.rollout.parser import Call, Malformed, TurnParser
 from mcore_rl.rollout.tools.calculator import calculator
 from mcore_rl.rollout.tools.tool import FunctionTool, Result, Tool
@@ -36,14 +38,14 @@ class Toolbox(Environment):
     """Whatever goes wrong with a call, the model is told, and the episode goes on."""
 
     def __init__(self, tools: Sequence[Tool], config: RolloutConfig, parser: TurnParser) -> None:
-        self._tools, self._config, self._parser = {tool.name: tool for tool in tools}, config, parser
+        self._tools, self._config, self.parser = {tool.name: tool for tool in tools}, config, parser
 
     async def reset(self, prompt: Prompt) -> Start | None:
         self._prompt = prompt  # it was rendered with the tools' schemas when the data was read
         return None
 
     async def step(self, text: str, truncated: bool = False) -> Step:
-        calls = [] if truncated else self._parser.calls(text)[1]  # a call that was cut short is not run
+        calls = [] if truncated else self.parser.calls(text)[1]  # a call that was cut short is not run
         counts: Counter[str] = Counter(dict.fromkeys(COUNTS, 0) | {"tool_calls": len(calls)})
         results = await asyncio.gather(*map(self._answer, calls))
         limit = self._config.tool_output_chars
@@ -77,6 +79,45 @@ class Toolbox(Environment):
             return Result(f"Error: {call.name} {failure}", counts={kind: 1})
 
 
-def tool_schemas(config: RolloutConfig) -> list[dict] | None:
-    """Returns the schemas that an RL run offers in every prompt, and that count towards its length."""
-    return [tool.schema for tool in load_tools(config.tools)] if config.tools else None
+class WithTools(Environment):
+    """The tools answer a turn that calls them. The environment, which may have tools of its own, gets any other."""
+
+    def __init__(self, make_environment: Callable[[], Environment], make_toolbox: Callable[[], Any]) -> None:
+        self._environment, self._toolbox, self._own = make_environment(), make_toolbox(), set[str]()
+
+    async def reset(self, prompt: Prompt) -> Start | None:
+        await self._toolbox.reset(prompt)
+        start = await _done(self._environment.reset(prompt))
+        if not isinstance(start, Start):
+            return start
+        own = [tool for tool in read_tools(start.tools) or () if tool not in (prompt.tools or ())]
+        self._own = {tool["function"]["name"] for tool in own}
+        return Start(start.messages, [*(prompt.tools or ()), *own])
+
+    async def step(self, text: str, truncated: bool = False) -> Step:
+        calls = [] if truncated else self._toolbox.parser.calls(text)[1]
+        if calls and not any(isinstance(call, Call) and call.name in self._own for call in calls):
+            return await self._toolbox.step(text)
+        return await _done(telling_truncated(self._environment.step, truncated)(text))
+
+    async def out_of_tokens(self) -> float:
+        return await _done(getattr(self._environment, "out_of_tokens", float)())
+
+    async def close(self) -> None:
+        await _done(self._environment.close())
+
+
+async def _done(result: Any) -> Any:
+    return await result if inspect.isawaitable(result) else result
+
+
+def offered_tools(config: RolloutConfig, legacy: bool = False) -> dict[str, Any]:
+    """Returns the arguments of `load_prompts` for the schemas that a run offers, and that count towards a prompt."""
+
+    def schemas(own: RolloutConfig) -> list[dict] | None:
+        return [tool.legacy_schema if legacy else tool.schema for tool in load_tools(own.tools)] if own.tools else None
+
+    return {
+        "tools": schemas(config),
+        "source_tools": {one: schemas(config.for_source(one)) for one in config.by_source},
+    }

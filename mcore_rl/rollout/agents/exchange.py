@@ -1,0 +1,58 @@
+"""A request and its answer, in terms that are the same for OpenAI's API and Anthropic's."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from mcore_rl.data.messages import Message
+
+MODEL = "policy"
+"""The name that agents are given. A request may have any."""
+
+
+@dataclass
+class Request:
+    messages: list[Any]
+    """As the client wrote them."""
+    tools: list[Any] | None = None
+    thinking: bool | None = None
+    max_tokens: int | None = None
+    stop: list[str] = field(default_factory=list)
+    n: int = 1
+    reads_calls: bool = True
+    ignored: list[str] = field(default_factory=list)
+    """What it asks for that would change the distribution of the tokens."""
+
+
+@dataclass
+class Answer:
+    message: Message
+    """In the form of `read_messages`. Each call has an id."""
+    truncated: bool
+    stop_text: str | None
+    """That of the request's own at which it ended."""
+    prompt_tokens: int
+    tokens: int
+
+
+class Refusal(Exception):
+    def __init__(self, message: str, status: int = 400) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class ContextFull(Refusal):
+    """Clients know this refusal by its code or its words, so each API words it in its own way."""
+
+    def __init__(self, tokens: int, limit: int, cause: str) -> None:
+        super().__init__(cause)
+        self.tokens, self.limit = tokens, limit
+
+
+def as_openai(message: dict[str, Any]) -> dict[str, Any]:
+    """Returns a message with its calls' arguments as JSON."""
+    calls = [
+        call | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
+        for call in message.get("tool_calls", ())
+    ]
+    return message | ({"tool_calls": calls} if calls else {})

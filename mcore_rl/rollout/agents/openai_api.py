@@ -1,0 +1,94 @@
+"""OpenAI's chat completions."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+from uuid import uuid4
+
+from vllm.entrypoints.openai.chat_completion.protocol import (
+    ChatCompletionRequest,
+    ChatCompletionResponse,
+    ChatCompletionResponseChoice,
+    ChatCompletionStreamResponse,
+)
+from vllm.entrypoints.openai.engine.protocol import UsageInfo
+
+from mcore_rl.rollout.agents.exchange import Answer, ContextFull, Refusal, Request, as_openai
+
+UNUSED = ("logit_bias", "logprobs", "frequency_penalty", "presence_penalty", "functions", "structured_outputs")
+
+
+class OpenAiApi:
+    def __init__(self, body: dict[str, Any]) -> None:
+        given = self._given = ChatCompletionRequest.model_validate(body)
+        self.streams, self._id, self._model = bool(given.stream), f"chatcmpl-{uuid4().hex}", given.model or ""
+        ignored = [name for name in UNUSED if body.get(name)]
+        ignored += ["response_format"] * bool(given.response_format and given.response_format.type != "text")
+        ignored += ["tool_choice"] * (given.tool_choice not in (None, "auto", "none"))
+        limits = given.max_completion_tokens, vars(given)["max_tokens"]  # as an attribute it warns
+        self.request = Request(
+            body["messages"],
+            body.get("tools"),
+            (given.chat_template_kwargs or {}).get("enable_thinking"),
+            next((limit for limit in limits if limit is not None), None),
+            [given.stop] if isinstance(given.stop, str) else given.stop or [],
+            1 if given.n is None else given.n,
+            given.tool_choice != "none",
+            ignored,
+        )
+
+    def whole(self, answers: list[Answer]) -> dict[str, Any]:
+        choices = [
+            ChatCompletionResponseChoice(index=index, message=_message(one), finish_reason=_reason(one))
+            for index, one in enumerate(answers)
+        ]
+        return ChatCompletionResponse(
+            id=self._id, model=self._model, choices=choices, usage=_usage(answers)
+        ).model_dump()
+
+    def opening(self, prompt_tokens: int) -> Iterator[str]:
+        for index in range(self.request.n):
+            yield self._chunk([{"index": index, "delta": {"role": "assistant", "content": ""}}])
+
+    def rest(self, answers: list[Answer]) -> Iterator[str]:
+        for index, one in enumerate(answers):
+            delta = {name: value for name, value in _message(one).items() if name != "role" and value}
+            for number, call in enumerate(delta.get("tool_calls", ())):
+                call["index"] = number
+            yield self._chunk([{"index": index, "delta": delta}])
+            yield self._chunk([{"index": index, "delta": {}, "finish_reason": _reason(one)}])
+        if self._given.stream_options and self._given.stream_options.include_usage:
+            yield self._chunk([], _usage(answers))
+        yield "data: [DONE]\n\n"
+
+    @staticmethod
+    def error(refusal: Refusal) -> dict[str, Any]:
+        message, code = str(refusal), "invalid_api_key" if refusal.status == 401 else None
+        if isinstance(refusal, ContextFull):
+            code = "context_length_exceeded"
+            message = (
+                f"This model's maximum context length is {refusal.limit} tokens. However, your messages resulted in "
+                f"{refusal.tokens} tokens. {message}"
+            )
+        kind = "invalid_request_error" if refusal.status < 500 else "server_error"
+        return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+
+    def _chunk(self, choices: list[dict[str, Any]], usage: UsageInfo | None = None) -> str:
+        chunk = ChatCompletionStreamResponse(id=self._id, model=self._model, choices=choices, usage=usage)
+        return f"data: {json.dumps(chunk.model_dump())}\n\n"
+
+
+def _message(answer: Answer) -> dict[str, Any]:
+    """Servers differ in what they call the reasoning, so it has both names."""
+    message = as_openai(answer.message)
+    message |= {"reasoning": message["reasoning_content"]} if "reasoning_content" in message else {}
+    return message | {"content": message["content"] or (None if "tool_calls" in message else "")}
+
+
+def _reason(answer: Answer) -> str:
+    return "length" if answer.truncated else "tool_calls" if "tool_calls" in answer.message else "stop"
+
+
+def _usage(answers: list[Answer]) -> UsageInfo:
+    prompt, sampled = answers[0].prompt_tokens, sum(one.tokens for one in answers)
+    return UsageInfo(prompt_tokens=prompt, completion_tokens=sampled, total_tokens=prompt + sampled)
