@@ -21,7 +21,7 @@ def add_weight_gradient(inputs: torch.Tensor, by_output: torch.Tensor, total: to
 
 def already_added(weight: Any) -> torch.Tensor | None:
     """What to return to autograd for a gradient that is in DDP's buffer: DDP reduces it only once one is reported."""
-    if not weight.requires_grad:
+    if not weight.requires_grad or hasattr(weight, "sharded"):  # FSDP reduces a whole layer's, unasked
         return None
     weight.grad_added_to_main_grad = True
     return torch._efficientzerotensor(weight.shape, dtype=weight.dtype, device=weight.device)

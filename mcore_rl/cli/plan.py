@@ -43,6 +43,8 @@ def _show(plan: Plan, given: Recipe, cluster: Cluster) -> None:
     print(f"{method} on {nodes} with {overrides(plan.recipe, given)}")
     print(f"{'; '.join(crossings) or 'Every TP, CP and EP group stays inside a node'}.\n")
     _table("GPU, GiB", plan.phases, "fullest rank")
+    if given.train.recompute == "auto":
+        print(f"The longest micro-batch recomputes {plan.recomputed:.0%} of the mixers and MLPs.\n")
     _table("Host, GiB", {"node": plan.host}, "fullest node")
     if plan.save_copy:
         print(f"A save goes on in the background if a node has room for a copy of {plan.save_copy / GIB:.1f} GiB.\n")

@@ -1,7 +1,7 @@
 """Megatron's HybridModel for an architecture and a layout."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -124,6 +124,11 @@ def build_chunks(
             weight.zero_out_wgrad = False  # embedding and head both add to a tied weight's buffer themselves
         chunks.append(chunk.to(torch.cuda.current_device()))
     return chunks
+
+
+def stacks_of(chunks: Sequence[Any]) -> list[HybridStack]:
+    """Each chunk's layers, and then those of an MTP head."""
+    return [module for chunk in chunks for module in chunk.modules() if isinstance(module, HybridStack)]
 
 
 def global_parameters(chunk: HybridModel) -> Iterator[tuple[str, torch.nn.Parameter]]:

@@ -65,7 +65,8 @@ class Mtp(torch.nn.Module):
             own = share(own, group)
         hidden = self.pre_fc_norm_hidden(hidden.index_select(0, own))
         joined = torch.cat([self.pre_fc_norm_embedding(embedded), hidden], dim=-1)
-        pack = Pack(segments=pack.segments.without_first_tokens(), cos=pack.cos[previous], sin=pack.sin[previous])
+        segments, cos, sin = pack.segments.without_first_tokens(), pack.cos[previous], pack.sin[previous]
+        pack = Pack(segments=segments, cos=cos, sin=sin, recomputed=pack.recomputed)
         return self.stack(self.fc(joined), None, packed_seq_params=pack)
 
 

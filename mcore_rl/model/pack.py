@@ -35,3 +35,5 @@ class Pack(PackedSeqParams):
     balance: Balance | None = None
     routes: torch.Tensor | None = None
     """[T, layers, top k]: the experts to replay; -1 where the router is to choose."""
+    recomputed: frozenset[torch.nn.Module] = frozenset()
+    """The layers that keep only their input, beside any that Megatron's config names."""

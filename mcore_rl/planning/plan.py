@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from mcore_rl.bridges.architecture import Architecture
 from mcore_rl.distributed.placement import Arrangement
 from mcore_rl.inference.layout import PushMemory, push_memory
+from mcore_rl.model.activations import HEADROOM
 from mcore_rl.planning.engine import EngineEstimate
 from mcore_rl.planning.memory import GIB, Estimate, add_teacher, estimate_stages
 from mcore_rl.planning.nodes import Cluster
@@ -14,11 +15,6 @@ from mcore_rl.recipe import Recipe
 from mcore_rl.recipe.layout import teacher_recipe
 from mcore_rl.weight_sync.sync import SPARE_MEMORY
 
-HEADROOM = 0.1
-"""The share of memory that a plan leaves free, for the error of its estimates and for unevenly loaded experts.
-
-Between steps a GPU holds no activations, and its contents are better known, so there half of it is enough.
-"""
 RESERVE = 2 * GIB
 """On a GPU, for a process's CUDA context, NCCL's buffers and the allocator's gaps."""
 PROCESS = 4 * GIB
@@ -42,6 +38,8 @@ class Plan:
     """The fullest node."""
     save_copy: float = 0.0
     """What a node needs besides, for saves to go on in the background. Without it they make the next step wait."""
+    recomputed: float = 0.0
+    """The largest share of a stage's mixers and MLPs, in the longest micro-batch."""
     problems: list[str] = field(default_factory=list)
 
     @property
@@ -64,10 +62,13 @@ class Planner:
 
     def plan(self, recipe: Recipe, engine: EngineEstimate | None = None) -> Plan:
         """Takes a recipe that has passed the run's checks, and in RL the estimate of its engines."""
-        stages = estimate_stages(recipe, self.model, tokens := max(recipe.train.tokens_per_microbatch, self.longest))
+        tokens, rollout = max(recipe.train.tokens_per_microbatch, self.longest), recipe.rollout
+        beside = (RESERVE if rollout.sleeps else total(engine.gpu)) if engine and rollout.colocate else 0
+        stages = estimate_stages(recipe, self.model, tokens, self.cluster.gpu_bytes * (1 - HEADROOM) - RESERVE - beside)
         for path, teacher in zip(recipe.teacher.paths, self.teachers, strict=False):
             add_teacher(stages, teacher_recipe(recipe, path, teacher), teacher, tokens)
         plan = Plan(recipe, self.cluster.arrange(recipe, engine is not None), engine)
+        plan.recomputed = max(stage.recomputed for stage in stages)
         push = PushMemory(0, 0, 0)
         if engine:
             push = push_memory(
@@ -99,6 +100,7 @@ class Planner:
         ]
 
     def _gpu_problems(self, plan: Plan) -> list[str]:
+        """Between steps a GPU holds no activations, and its contents are better known, so half the headroom will do."""
         problems, have = [], self.cluster.gpu_bytes
         for name, parts in plan.phases.items():
             headroom = self.headroom if name == "step" else self.headroom / 2

@@ -82,7 +82,7 @@ def _layouts(planner: Planner, checks: Checks, recipe: Recipe) -> Iterator[Recip
     heads, stages = _divisors(model.attention.heads, gpus), range(1, min(len(model.mixers), gpus) + 1)
     for tp, cp, pp, ep in product(heads, heads, stages, _divisors(model.moe.experts if model.moe else 1, gpus)):
         with suppress(UserError):
-            parallel = ParallelConfig(tp, pp, cp, ep, overlap=recipe.parallel.overlap)
+            parallel = ParallelConfig(tp, pp, cp, ep, overlap=recipe.parallel.overlap, fsdp=recipe.parallel.fsdp)
             yield checks.layout(replace(recipe, parallel=parallel))
 
 

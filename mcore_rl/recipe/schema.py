@@ -66,6 +66,7 @@ class ParallelConfig:
     sp: bool = key(True, "Also split norms and residuals over the TP ranks (sequence parallelism).")
     layers_per_stage: list[int] | None = key(None, "Layers in each of the `pp` x `vpp` chunks. Default: even.")
     overlap: bool = key(True, "Overlap the DP gradient reduction and weight gathering with computation.")
+    fsdp: bool = later_key(False, "Also shard the matrices and their gradients over the DP and CP ranks.")
 
 
 @dataclass
@@ -94,8 +95,9 @@ class TrainConfig:
     recompute: str = key(
         "none",
         "Activations to compute again in the backward pass: the MLPs' (`selective`), or all (`full`). "
-        "`offload` is `full` with the layers' inputs kept in host memory.",
-        choices=("none", "selective", "full", "offload"),
+        "`offload` is `full` with the layers' inputs kept in host memory. "
+        "`auto` takes the fewest layers with which each micro-batch fits.",
+        choices=("none", "selective", "full", "offload", "auto"),
     )
     optimizer_on_host: bool = key(False, "Keep fp32 masters and Adam's moments in host memory: 12 bytes a weight.")
     save_every: int | None = key(None, "Steps between checkpoints. One is always written at the end.", min=1)

@@ -23,7 +23,7 @@ from mcore_rl.distributed.agree import from_rank
 from mcore_rl.errors import UserError
 from mcore_rl.trainer.optimizer import Optimizer
 from mcore_rl.trainer.saving import Job, write_pieces
-from mcore_rl.trainer.weights import Shard, Weights
+from mcore_rl.trainer.weights import Shard, Weights, copy_overlap
 
 PIECE_BYTES = 64 << 20
 
@@ -123,8 +123,9 @@ def load_weights(source: Source, weights: Weights, optimizer: Optimizer | None, 
 def fill(shards: Iterable[Shard], read: Reader, optimizer: Optimizer | None) -> None:
     """Fills the weights and their fp32 master weights, which take the full precision of what is read."""
     for shard in shards:
+        stored, span = shard.stored, shard.span
         for start, block in shard.read(read):
-            shard.weight.data.view(-1)[start : start + block.numel()] = block.reshape(-1)
+            copy_overlap(stored, span, block, start)
             if optimizer:
                 optimizer.assign(shard.weight, "master", block, start)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
 
@@ -10,7 +10,7 @@ from mcore_rl.bridges.source import Source
 from mcore_rl.distributed.world import current_device
 from mcore_rl.errors import MEMORY_REMEDY, RunError
 from mcore_rl.trainer.pinned import zeros_on_host
-from mcore_rl.trainer.weights import Shard
+from mcore_rl.trainer.weights import Shard, copy_overlap
 
 
 @contextmanager
@@ -83,19 +83,22 @@ class Reference:
     """A second set of weights for the same modules."""
 
     def __init__(self, shards: Sequence[Shard], source: Source) -> None:
-        weights = [shard.weight for shard in shards]
-        self._weights = dict(zip(weights, zeros_on_host(weights, current_device()), strict=True))
-        for shard in shards:
+        self._shards = shards
+        likes = [torch.empty_like(shard.stored, dtype=shard.weight.dtype, device="meta") for shard in shards]
+        self._values = list(zeros_on_host(likes, current_device()))
+        for shard, values in zip(shards, self._values, strict=True):
             for start, block in shard.read(source.rows):
-                self._weights[shard.weight].view(-1)[start : start + block.numel()] = block.reshape(-1)
+                copy_overlap(values, shard.span, block, start)
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
-        own = {weight: weight.data for weight in self._weights}
-        try:
-            for weight, values in self._weights.items():
-                weight.data = values.to(weight.device, non_blocking=True)
+        """FSDP keeps views of its rows, so those are overwritten. No save may be reading them meanwhile."""
+        with ExitStack() as restoring:
+            for shard, values in zip(self._shards, self._values, strict=True):
+                if shard.rows is None:
+                    restoring.callback(setattr, shard.weight, "data", shard.weight.data)
+                    shard.weight.data = values.view(shard.weight.shape).to(shard.weight.device, non_blocking=True)
+                else:
+                    restoring.callback(shard.stored.copy_, shard.stored.clone())
+                    shard.stored.copy_(values.to(shard.weight.device, non_blocking=True))
             yield
-        finally:
-            for weight, values in own.items():
-                weight.data = values

@@ -37,6 +37,8 @@ class MicroBatch:
     """With their starts in the whole pack."""
     saved: int = 0
     """The tokens that its samples have in common, and that it does not repeat."""
+    offloads: bool = False
+    """Whether the inputs of its recomputed layers wait on the host."""
 
 
 def episode_numbers(samples: Sequence[Sample]) -> list[int]:
@@ -44,6 +46,15 @@ def episode_numbers(samples: Sequence[Sample]) -> list[int]:
     numbers: dict[tuple[int | None, int], int] = {}
     keys = ((one.episode, index if one.episode is None else 0) for index, one in enumerate(samples))
     return [numbers.setdefault(key, len(numbers)) for key in keys]
+
+
+@dataclass
+class Planned:
+    tokens: int
+    build: Callable[[], MicroBatch]
+
+    def __call__(self) -> MicroBatch:
+        return self.build()
 
 
 class Batcher:
@@ -65,7 +76,7 @@ class Batcher:
 
     def __call__(
         self, samples: Sequence[Sample], token_weight: float, whole_episodes: bool, share: bool
-    ) -> list[Callable[[], MicroBatch]]:
+    ) -> list[Planned]:
         """This rank's micro-batches of a batch that every rank holds whole or, with `share`, of its own share.
 
         `token_weight` is that of a token in a layer's load-balancing loss. Each micro-batch is built at its first call,
@@ -96,7 +107,11 @@ class Batcher:
             own = [samples[index] for index in members]
             return self._build(own, prefixes.forest(members), first_target[members], token_weight)
 
-        return [cache(partial(build, members)) for members in packs]
+        def size(members: list[int]) -> int:
+            longest = max((len(samples[index]) for index in members), default=0)
+            return longest * len(members) if self.padded else prefixes.size(members)
+
+        return [Planned(size(members), cache(partial(build, members))) for members in packs]
 
     def empty(self) -> MicroBatch:
         """Returns a micro-batch of padding, which keeps a pipeline moving at almost no cost."""

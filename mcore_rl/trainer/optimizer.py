@@ -15,7 +15,7 @@ from mcore_rl.distributed.world import current_device
 from mcore_rl.recipe import TrainConfig
 from mcore_rl.trainer.host_adam import HostAdamW
 from mcore_rl.trainer.pinned import zeros_on_host
-from mcore_rl.trainer.weights import Shard
+from mcore_rl.trainer.weights import Shard, copy_overlap
 
 Held = State | Literal["gradient"]
 
@@ -39,9 +39,15 @@ class _Share:
 
 class Optimizer:
     def __init__(
-        self, chunks: list[Any], train: TrainConfig, dtype: torch.dtype, overlap: bool, shards: Sequence[Shard] = ()
+        self,
+        chunks: list[Any],
+        train: TrainConfig,
+        dtype: torch.dtype,
+        overlap: bool,
+        shards: Sequence[Shard] = (),
+        fsdp: bool = False,
     ) -> None:
-        """Muon needs the trained `shards`."""
+        """Muon and FSDP need the trained `shards`."""
         config = OptimizerConfig(
             lr=train.lr,
             weight_decay=train.weight_decay,
@@ -51,7 +57,7 @@ class Optimizer:
             use_distributed_optimizer=True,
             overlap_param_gather=overlap,
         )
-        self.train, self._chunks, self._shards = train, chunks, shards
+        self.train, self._chunks, self._shards, self._uses_fsdp = train, chunks, shards, fsdp
         self._megatron = get_megatron_optimizer(config, chunks, use_gloo_process_groups=False)
         self._adams: list[torch.optim.AdamW] = []
         self._shares: dict[torch.Tensor, _Share] = {}
@@ -59,6 +65,8 @@ class Optimizer:
         for part in getattr(self._megatron, "chained_optimizers", [self._megatron]):
             if not part.is_stub_optimizer:
                 self._adopt(part)
+        self._sharded = {shard.weight: shard for shard in shards if shard.rows is not None}
+        self._rows_adam = self._adopt_rows()
 
     @property
     def steps(self) -> int:
@@ -74,6 +82,13 @@ class Optimizer:
     def zero_gradients(self) -> None:
         for chunk in self._chunks:
             chunk.zero_grad_buffer()
+        self.free_sharded_gradients()
+
+    def free_sharded_gradients(self) -> None:
+        for weight, shard in self._sharded.items():
+            shard.rows.grad = None
+            if share := self._shares.get(weight):
+                share.handle.grad = None
 
     def step(self, lr: float, critic_lr: float = 0.0) -> float:
         """Returns the gradient's norm before clipping. If that is not finite, nothing changes."""
@@ -81,7 +96,7 @@ class Optimizer:
         for weight, share in self._shares.items():
             if getattr(weight, "frozen", False):
                 share.handle.grad = None  # Adam then skips it, and so does the norm
-        norm = float(self._megatron.get_grad_norm())
+        norm = math.hypot(float(self._megatron.get_grad_norm()), self._prepare_rows())
         if not math.isfinite(norm):
             return norm
         if 0 < self.train.clip_grad < norm:
@@ -94,6 +109,8 @@ class Optimizer:
         for group in (group for adam in self._adams for group in adam.param_groups):
             group["lr"] = critic_lr if group["critic"] else lr
         self._megatron.step_with_ready_grads()
+        if self._rows_adam:
+            self._rows_adam.step()
         self._steps += 1
         return norm
 
@@ -106,10 +123,14 @@ class Optimizer:
         return {(weight, state): share.state(state) for weight, share in self._shares.items() for state in STATES}
 
     def own_tensors(self) -> list[torch.Tensor]:
-        """The state that is no view of the model: an fp32 weight is its own master."""
+        """The state that is no view of the model: an fp32 weight is its own master, and so are FSDP's rows."""
         if self.train.optimizer_on_host:
             return []
-        masters = [share.master for weight, share in self._shares.items() if weight.dtype != torch.float32]
+        masters = [
+            share.master
+            for weight, share in self._shares.items()
+            if weight.dtype != torch.float32 and weight not in self._sharded
+        ]
         return masters + [share.adam[name] for share in self._shares.values() for name in ("exp_avg", "exp_avg_sq")]
 
     def gather(self, weight: Any, held: Held) -> torch.Tensor:
@@ -140,14 +161,14 @@ class Optimizer:
     def assign(self, weight: torch.Tensor, state: State, values: torch.Tensor, start: int) -> None:
         """Take this rank's share of `values`, which begin at element `start` of the flattened weight."""
         if share := self._shares.get(weight):
-            first, last = max(start, share.span.start), min(start + values.numel(), share.span.stop)
-            if first < last:
-                own = self.own(weight, state)[first - share.span.start : last - share.span.start]
-                own.copy_(values.reshape(-1)[first - start : last - start])
+            copy_overlap(self.own(weight, state), share.span, values, start)
 
     def own(self, weight: Any, held: Held) -> torch.Tensor:
         """This rank's span of something held for `weight`."""
         share = self._shares[weight]
+        if held == "gradient" and weight in self._sharded:
+            gradient = self._sharded[weight].rows.grad
+            return torch.zeros_like(share.master) if gradient is None else gradient.to_local().view(-1)
         if held == "gradient":
             return weight.main_grad.view(-1)[share.span]
         return share.state(held).detach()
@@ -166,12 +187,8 @@ class Optimizer:
             for group in part.optimizer.param_groups
             for critic in (False, True)
         ]
-        betas = (self.train.betas[0], self.train.betas[1])
         on_host = self.train.optimizer_on_host
-        adam = part.optimizer = (HostAdamW if on_host else torch.optim.AdamW)(
-            groups, betas=betas, eps=self.train.eps, fused=True
-        )
-        self._adams.append(adam)
+        adam = part.optimizer = self._new_adam(groups)
         wanted = []
         for weight, master in zip(weights, masters, strict=True):
             # Each gets its own step tensor. With a shared one, Adam would count a step once per parameter.
@@ -183,7 +200,37 @@ class Optimizer:
                 master.data = weight.main_grad.view(-1)[span.start : span.end]
             wanted += [(master, name) for name in names]
             self._shares[weight] = _Share(slice(span.start, span.end), master, adam.state[master])
-        likes = [master for master, _ in wanted]
+        self._add_state(adam, wanted)
+
+    def _adopt_rows(self) -> torch.optim.AdamW | None:
+        """FSDP's are all matrices, so they all decay."""
+        if not (own := {shard.stored: shard for shard in self._sharded.values() if len(shard.stored)}):
+            return None
+        adam = self._new_adam([{"params": list(own), "weight_decay": self.train.weight_decay, "critic": False}])
+        for master, shard in own.items():
+            adam.state[master] = {"step": master.new_zeros(())}
+            self._shares[shard.weight] = _Share(shard.span, master, adam.state[master])
+        self._add_state(adam, [(master, name) for master in own for name in ("exp_avg", "exp_avg_sq")])
+        return adam
+
+    def _prepare_rows(self) -> float:
+        """Gives FSDP's rows their gradients. Returns the norm of those of all ranks, no two of which have the same."""
+        if not self._uses_fsdp:
+            return 0.0
+        own = {weight: self._shares[weight].handle for weight in self._sharded if weight in self._shares}
+        for weight, master in own.items():
+            master.grad = self.own(weight, "gradient")
+        norm = torch.nn.utils.get_total_norm([master.grad for master in own.values() if master.grad is not None])
+        dist.all_reduce(square := norm.to(current_device()).square())
+        return math.sqrt(square.item())
+
+    def _new_adam(self, groups: list[dict[str, Any]]) -> torch.optim.AdamW:
+        kind, (first, second) = HostAdamW if self.train.optimizer_on_host else torch.optim.AdamW, self.train.betas
+        self._adams.append(kind(groups, betas=(first, second), eps=self.train.eps, fused=True))
+        return self._adams[-1]
+
+    def _add_state(self, adam: torch.optim.AdamW, wanted: list[tuple[torch.Tensor, str]]) -> None:
+        likes, on_host = [master for master, _ in wanted], self.train.optimizer_on_host
         zeros = zeros_on_host(likes, current_device()) if on_host else map(torch.zeros_like, likes)
         for (master, name), tensor in zip(wanted, zeros, strict=True):
             adam.state[master][name] = tensor

@@ -1,7 +1,8 @@
 """Forward and backward passes over a batch, through Megatron's schedules."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -12,11 +13,13 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from mcore_rl.algorithms.loss import CrossEntropy, FunctionLoss, Loss
 from mcore_rl.data.sample import Sample
 from mcore_rl.errors import Interrupted
+from mcore_rl.model.activations import Recomputed
 from mcore_rl.model.flops import training_flops
+from mcore_rl.trainer import recompute
 from mcore_rl.trainer.flops import flops_done
 from mcore_rl.trainer.heads import Heads
 from mcore_rl.trainer.memory import explaining_memory, inputs_on_host
-from mcore_rl.trainer.microbatch import Batcher, MicroBatch
+from mcore_rl.trainer.microbatch import Batcher, MicroBatch, Planned
 from mcore_rl.trainer.objective import Objective, Totals, mtp_targets
 from mcore_rl.trainer.outcome import Outcome
 from mcore_rl.trainer.reductions import NamedSums, reduced
@@ -33,7 +36,10 @@ class Passes:
         recipe = self._recipe = trainer.recipe
         sizes = recipe.train.tokens_per_microbatch, padded, trainer.device, 16 if recipe.model.fp8 else 1
         self.batcher = Batcher(trainer.model, trainer.parallel, *sizes, recipe.train)
-        self._add_up = NamedSums()
+        self._add_up, self._recomputation = NamedSums(), None
+        if recompute.is_ours(recipe):
+            resolved = replace(recipe, parallel=trainer.parallel)
+            self._recomputation = recompute.Recomputation(resolved, trainer.model, chunks, trainer.device)
 
     def forward_backward(
         self,
@@ -73,15 +79,19 @@ class Passes:
         routers = sum(layer.feed_forward == "moe" for layer in model.layers)
         batches = self.batcher(samples, balance / max(1, routers * totals.tokens), whole_episodes, share)
         drafts = Objective.of_mtp(samples, totals, train.mtp_loss) if objective.loss and train.mtp_loss else None
-        get_forward_backward_func()(
-            forward_step_func=partial(self._forward, Heads(self._recipe, objective, drafts)),
-            data_iterator=[self._unless_interrupted(batches) for _ in self._chunks],
-            model=self._chunks,
-            num_microbatches=len(batches),
-            seq_length=trainer.parallel.tp * trainer.parallel.cp,  # unused: the stages tell each other the shapes
-            micro_batch_size=1,
-            forward_only=objective.loss is None,
-        )
+        batches = self._with_recomputation(batches) if objective.loss else batches
+        with ExitStack() as ending:
+            if trainer.sharding:
+                ending.callback(trainer.sharding.end_pass)
+            get_forward_backward_func()(
+                forward_step_func=partial(self._forward, Heads(self._recipe, objective, drafts)),
+                data_iterator=[self._unless_interrupted(batches) for _ in self._chunks],
+                model=self._chunks,
+                num_microbatches=len(batches),
+                seq_length=trainer.parallel.tp * trainer.parallel.cp,  # unused: the stages tell each other the shapes
+                micro_batch_size=1,
+                forward_only=objective.loss is None,
+            )
         self._micro_batches += len(batches) if trainer.interrupt else 0  # it counts from its first
         if trainer.interrupt and not trainer.interrupt.allows(self._micro_batches):
             raise Interrupted
@@ -94,6 +104,20 @@ class Passes:
             scores = objective.scores(2 + self._recipe.has_critic, replica if share else [None])
             outcome.logprobs, outcome.entropy, outcome.values = [*scores, []][:3]
         return outcome
+
+    def _with_recomputation(self, batches: list[Planned]) -> list[Planned]:
+        if not (recomputation := self._recomputation):
+            return batches
+
+        def marked(planned: Planned, choice: Recomputed) -> MicroBatch:
+            batch = planned()
+            batch.pack.recomputed = frozenset(recomputation.layers[place] for place in choice.blocks)
+            batch.offloads = choice.offloads
+            return batch
+
+        reserved = self._trainer.sharding.bytes_of_a_pass() if self._trainer.sharding else 0
+        choices = recomputation.choose([planned.tokens for planned in batches], reserved)
+        return [Planned(one.tokens, partial(marked, one, own)) for one, own in zip(batches, choices, strict=True)]
 
     def _unless_interrupted(self, batches: Sequence[Callable[[], MicroBatch]]) -> Iterator[MicroBatch]:
         interrupt = self._trainer.interrupt
@@ -109,7 +133,11 @@ class Passes:
         batch, trainer = next(batches), self._trainer
         model = getattr(chunk, "module", chunk)  # DDP wraps one that trains
         head = partial(heads, model, batch)
-        embedded = trainer.vision.embed(model, batch.tokens, batch.images)
-        with inputs_on_host(trainer.model.hidden_size) if self._recipe.train.recompute == "offload" else nullcontext():
-            output = chunk(batch.tokens, None, None, embedded, packed_seq_params=batch.pack, output_processor=head)
-        return output, lambda carrier: (carrier.clone(), 0, {})
+        offloads = batch.offloads or self._recipe.train.recompute == "offload"
+
+        def work() -> torch.Tensor:
+            embedded = trainer.vision.embed(model, batch.tokens, batch.images)
+            with inputs_on_host(trainer.model.hidden_size) if offloads else nullcontext():
+                return chunk(batch.tokens, None, None, embedded, packed_seq_params=batch.pack, output_processor=head)
+
+        return trainer.sharding.run(work) if trainer.sharding else work(), lambda carrier: (carrier.clone(), 0, {})

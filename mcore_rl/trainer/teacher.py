@@ -20,7 +20,8 @@ class Teacher(Trainer):
         """The student's layout has to be resolved, and running."""
         source = open_model(path)
         super().__init__(teacher_recipe(student, path, source.model), source, trainable=False)
-        weights = list(dict.fromkeys(weight for chunk in self._chunks for weight in chunk.parameters()))
+        weights = [shard.stored for shard in self.weights.shards]
+        self._sizes = [weight.untyped_storage().nbytes() for weight in weights]
         self._on_host = dict(zip(weights, zeros_on_host(weights, self.device), strict=True))
         for weight, kept in self._on_host.items():
             kept.copy_(weight.detach())
@@ -34,15 +35,16 @@ class Teacher(Trainer):
         last = self.model.vocab_size - 1
         samples = [replace(sample, tokens=sample.tokens.clip(max=last), routes=None) for sample in samples]
         try:
-            for weight, kept in self._on_host.items():
-                weight.data = kept.to(self.device, non_blocking=True)
+            for (weight, kept), size in zip(self._on_host.items(), self._sizes, strict=True):
+                weight.untyped_storage().resize_(size)
+                weight.copy_(kept, non_blocking=True)
             return Share(self).score(samples, temperature).logprobs
         finally:
             self._leave_gpu()
 
     def _leave_gpu(self) -> None:
         for weight in self._on_host:
-            weight.data = weight.new_empty(0)
+            weight.untyped_storage().resize_(0)
         self.release_memory()
 
 

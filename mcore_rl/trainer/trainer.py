@@ -31,9 +31,11 @@ from mcore_rl.model.mtp import sum_embedding_gradients
 from mcore_rl.patches import packed_batches
 from mcore_rl.recipe import Recipe
 from mcore_rl.recipe.layout import check_fp8
+from mcore_rl.trainer import recompute
 from mcore_rl.trainer.checkpoint import Contents, fill, load_checkpoint, load_weights
 from mcore_rl.trainer.export import export_adapter, export_model
 from mcore_rl.trainer.flops import peak_flops
+from mcore_rl.trainer.fsdp import Sharding
 from mcore_rl.trainer.heads import add_heads
 from mcore_rl.trainer.memory import HostCopies, Offloader, Reference, explaining_memory
 from mcore_rl.trainer.optimizer import Held, Optimizer
@@ -83,7 +85,8 @@ class Trainer:
         layout = packed_batches.apply(recipe.data.layout, self.device)
         self.kernels = describe_kernels(self.model, self.device, self.dtype, layout)
 
-        config = megatron_config(self.model, self.parallel, self.dtype, recipe.train.recompute, recipe.model.fp8)
+        by_megatron = "none" if recompute.is_ours(recipe) else recipe.train.recompute
+        config = megatron_config(self.model, self.parallel, self.dtype, by_megatron, recipe.model.fp8)
         chunks = build_chunks(self.model, self.parallel, config, recipe.model.backend)
         self.vision = VisionInputs(recipe, self.source, self.device, self.parallel.sp and self.parallel.tp > 1)
         self.vision.attach(chunks[0])
@@ -97,9 +100,13 @@ class Trainer:
             frozen = name.endswith(ROUTER_BIAS) or (recipe.train.freeze_router and ".router." in name)
             shard.weight.frozen = frozen  # type: ignore[attr-defined]
         self._overlap = trainable and self.parallel.overlap and (self.parallel.dp or 1) * self.parallel.cp > 1
-        self._chunks = self._distribute(chunks, config) if trainable else chunks
-        settings = recipe.train, self.dtype, self._overlap, self.weights.trained
-        self._optimizer = Optimizer(self._chunks, *settings) if trainable else None
+        self._optimizer: Optimizer | None = None
+        self._chunks, self.sharding = chunks, self._shard(chunks, trainable) if self.parallel.fsdp else None
+        if trainable:
+            settings = recipe.train, self.dtype, self._overlap, self.weights.trained, self.parallel.fsdp
+            with self.sharding.hidden() if self.sharding else nullcontext():
+                self._chunks = self._distribute(chunks, config)
+                self._optimizer = Optimizer(self._chunks, *settings)
         self._gathers = WeightGathers(self._chunks if self._overlap else [])
         self.passes = Passes(self, self._chunks, padded=layout == "padded")
         self._save: Save | None = None
@@ -165,6 +172,8 @@ class Trainer:
         if not (self._reference or self.lora):
             raise ValueError("There is no reference. Call set_reference first.")
         self.await_weights()  # a gather ends by copying into the parameters, so none may be left for this pass
+        if self.sharding and self._reference and self._save and self._saves_live_state:
+            self._save.wait_for_own_files()
         with self._reference.swapped_in() if self._reference else nullcontext(), switched_off(self._adapters):
             yield
 
@@ -254,6 +263,7 @@ class Trainer:
     def offload(self) -> None:
         """Leave only the weights on the GPU. Until `onload`, the trainer can score, save and export, but not train."""
         self.await_weights()
+        self.optimizer.free_sharded_gradients()
         if not self._offloader.away:
             if self._save and self._offloader.kept:
                 self._save.wait_for_own_files()
@@ -292,6 +302,10 @@ class Trainer:
         if self.lora and name in self.lora.shapes:
             return self.lora.initial(name, start, stop, self.recipe.train.seed)
         return torch.zeros(plain_shapes(value_head(self.model))[name])
+
+    def _shard(self, chunks: list[Any], trainable: bool) -> Sharding:
+        embeds_once = not (self.model.tied_head or (self.recipe.train.mtp_loss and self.parallel.pp > 1))
+        return Sharding(chunks, self.weights.shards, self.dtype, trainable, embeds_once)
 
     def _distribute(self, chunks: list[Any], config: Any) -> list[Any]:
         options = DistributedDataParallelConfig(

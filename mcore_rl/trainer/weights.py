@@ -30,6 +30,26 @@ class Shard:
     first_expert: int
     is_copy: bool
     """The last stage's copy of the embedding: it is read like the original, and never written out."""
+    rows: Any = None
+    """Under FSDP, a DTensor with this rank's rows. `weight` then has values only while its layer runs."""
+
+    @property
+    def stored(self) -> torch.Tensor:
+        """The values that this rank keeps, flattened."""
+        return (self.weight if self.rows is None else self.rows.detach().to_local()).data.view(-1)
+
+    @property
+    def span(self) -> slice:
+        """Where those lie in the flattened weight."""
+        if self.rows is None:
+            return slice(0, self.weight.numel())
+        mesh, count = self.rows.device_mesh, len(self.weight)
+        start = min(count, mesh.get_local_rank() * -(-count // mesh.size())) * (self.weight.numel() // count)
+        return slice(start, start + len(self.stored))
+
+    def whole(self) -> torch.Tensor:
+        """Under FSDP, all the DP and CP ranks that have this weight call this together."""
+        return self.weight.detach() if self.rows is None else self.rows.detach().to(self.weight.dtype).full_tensor()
 
     @property
     def parts(self) -> list[Rule]:
@@ -47,12 +67,19 @@ class Shard:
 
     def gather(self) -> NamedTensors:
         """Returns its tensors, whole. All ranks of its TP group call this together."""
-        weight, ranks = self.weight.detach(), self.tp.size() if self.rule.split else 1
+        weight, ranks = self.whole(), self.tp.size() if self.rule.split else 1
         if ranks == 1:
             return assemble(self.rule, [weight], self.first_expert)
         shards = weight.new_empty(ranks, *weight.shape)
         dist.all_gather_into_tensor(shards.view(-1), weight.reshape(-1), group=self.tp)
         return assemble(self.rule, shards.unbind(), self.first_expert)
+
+
+def copy_overlap(own: torch.Tensor, span: slice, values: torch.Tensor, start: int) -> None:
+    """`own` is a `span` of a flattened weight, and takes its part of `values`, which begin at `start`."""
+    first, last = max(start, span.start), min(start + values.numel(), span.stop)
+    if first < last:
+        own[first - span.start : last - span.start].copy_(values.reshape(-1)[first - start : last - start])
 
 
 def assemble(rule: Rule, by_tp_rank: Sequence[torch.Tensor], first_expert: int) -> NamedTensors:
@@ -112,7 +139,7 @@ class Weights:
     def gather(self, rules: Sequence[Rule], lora: Lora | None = None) -> NamedTensors:
         """Yields the tensors of this pipeline stage and its experts, whole, with the adapters merged.
 
-        The ranks of a TP group run through it together. No other rank takes part.
+        The ranks of a TP group run through it together, and under FSDP all ranks of the stage.
         """
         factors = dict(pair for shard in self.own(lora.rules if lora else ()) for pair in shard.gather())
         for shard in self.own(rules):
@@ -130,7 +157,7 @@ class Weights:
             shape, dtype = self._forms[name := rule.parameter]
             own = None
             if shard := self._originals.get(name):
-                own = fetch(shard.weight) if fetch else shard.weight.detach()
+                own = fetch(shard.weight) if fetch else shard.whole()
             for first_expert, holders in sorted(self._holders[name].items()):
                 by_tp_rank = []
                 for _, holder in sorted(holders.items()):

@@ -38,12 +38,14 @@ def scored_by_teachers(recipe):
     before, teachers = trainer.logprobs(SAMPLES), Teachers(trainer)
     teachers(SAMPLES[:1], ["maths"])
     scores = teachers(SAMPLES, ["maths", "code", "code", "maths"])
-    held = sum(weight.numel() for one in teachers._loaded.values() for weight in one._chunks[0].parameters())
+    held = sum(weight.untyped_storage().nbytes() for one in teachers._loaded.values() for weight in one._on_host)
     assert held == 0 and all(map(np.array_equal, before, trainer.logprobs(SAMPLES)))
     return scores
 
 
-@pytest.mark.parametrize("layout", ["tp=2 pp=2", pytest.param("cp=2 ep=2 lora.rank=4", marks=pytest.mark.full)])
+@pytest.mark.parametrize(
+    "layout", ["tp=2 pp=2", "dp=2 fsdp=true", pytest.param("cp=2 ep=2 lora.rank=4", marks=pytest.mark.full)]
+)
 def test_teachers_of_other_families_score_their_own_sources_as_transformers_does(toys, layout):
     teachers = {"maths": toys("llama"), "code": toys("qwen3-moe")}
     paths = json.dumps({source: str(path) for source, path in teachers.items()}, separators=(",", ":"))

@@ -1,0 +1,82 @@
+"""An estimate of a rank's activations, for the planner and for `train.recompute: auto`."""
+
+from bisect import bisect_left
+from typing import NamedTuple
+
+from mcore_rl.bridges.architecture import Architecture
+from mcore_rl.model.mixers import MIXERS
+from mcore_rl.recipe import ParallelConfig, Recipe
+
+HEAD_LOGITS = 1 << 30
+HEADROOM = 0.1
+"""The share of memory that is left free, for the error of the estimates and for unevenly loaded experts."""
+
+
+class Recomputed(NamedTuple):
+    blocks: tuple[int, ...]
+    """Places among the stage's mixers and MLPs, each of which Megatron calls a layer."""
+    offloads: bool = False
+    """Whether their inputs wait on the host."""
+
+
+def stage_layers(parallel: ParallelConfig, stage: int) -> list[int]:
+    chunk_of = [chunk for chunk, count in enumerate(parallel.layers_per_stage or ()) for _ in range(count)]
+    return [layer for layer, chunk in enumerate(chunk_of) if chunk % parallel.pp == stage]
+
+
+class Activations:
+    """Sizes are in values for each of the rank's tokens, unless a name says bytes. The layout has to be resolved."""
+
+    def __init__(self, recipe: Recipe, model: Architecture, stage: int) -> None:
+        parallel, layers = recipe.parallel, set(stage_layers(recipe.parallel, stage))
+        self._recipe, self._model, self._is_last = recipe, model, stage == parallel.pp - 1
+        self.width = 2 if recipe.model.dtype == "bfloat16" else 4
+        drafts = self._is_last and recipe.train.mtp_loss > 0
+        self.kinds = [kind for layer, kind in model.blocks if layer in layers]
+        self.kinds += [model.mtp_mixer, model.layers[-1].feed_forward] * drafts
+        self.stream = model.hidden_size / (parallel.tp if parallel.sp else 1)
+        self._sizes = list(map(self._size, self.kinds))
+        self._ends = (4 + 6 * drafts + 2 * (self._is_last and recipe.has_critic)) * self.stream
+        # A pipeline's early stages hold the activations of several micro-batches.
+        interleaved = parallel.pp + (parallel.pp - 1 - 2 * stage) / parallel.vpp
+        self.in_flight = parallel.pp - stage if parallel.vpp == 1 else interleaved
+
+    def named(self, recompute: str) -> Recomputed:
+        """`auto` counts as the most that it may come to."""
+        places = tuple(range(len(self.kinds)))
+        if recompute == "selective":
+            return Recomputed(tuple(place for place in places if self.kinds[place] not in MIXERS))
+        return Recomputed(() if recompute == "none" else places, recompute in ("offload", "auto"))
+
+    def fewest(self, tokens: int, room: float) -> Recomputed:
+        """Returns the least recomputation with which a micro-batch fits into `room` bytes, or else the most."""
+        order = tuple(sorted(range(len(self.kinds)), key=lambda place: -self._sizes[place]))
+        choices = [Recomputed(order[:count]) for count in range(len(order) + 1)]
+        if self.peak_bytes(tokens, choices[0]) <= room:  # the first one that is recomputed saves nothing
+            return choices[0]
+        first = bisect_left(choices, True, 1, key=lambda choice: self.peak_bytes(tokens, choice) <= room)
+        return [*choices, Recomputed(order, offloads=True)][first]
+
+    def peak_bytes(self, tokens: int, recomputed: Recomputed) -> float:
+        again = set(recomputed.blocks)
+        kept = self._ends + len(self.kinds) * self.stream * (not recomputed.offloads)
+        for place in set(range(len(self.kinds))) - again:
+            kept += self._sizes[place] + self.stream * (self.kinds[place] == "moe")
+        own = tokens / self._recipe.parallel.cp
+        return kept * own * self.in_flight * self.width + self.working_bytes(tokens, bool(again))
+
+    def working_bytes(self, tokens: int, recomputes: bool) -> float:
+        """What a pass adds to the kept values at its peak."""
+        parallel, own = self._recipe.parallel, tokens / self._recipe.parallel.cp
+        logits = min(HEAD_LOGITS, own * self._model.vocab_size) / parallel.tp * self._is_last
+        return max((1 + recomputes) * (self.stream + max(self._sizes)) * own, logits) * self.width
+
+    def _size(self, kind: str) -> float:
+        """What a block keeps for the backward pass, beside its input."""
+        model, parallel, lora = self._model, self._recipe.parallel, self._recipe.lora
+        if kind == "moe" and (moe := model.moe):
+            rows = moe.top_k * (moe.latent or model.hidden_size) * parallel.etp
+            inner = model.mlp_matrices * (moe.top_k * model.mlp_width + moe.shared_width)
+            return (rows + inner + 2 * moe.experts + model.hidden_size) / parallel.tp
+        own = model.mlp_matrices * model.dense_channels if kind == "dense" else MIXERS[kind].activations(model)
+        return own / parallel.tp + self.stream * bool(lora.rank or lora.path)  # an adapter keeps its normalised input
