@@ -159,7 +159,9 @@ class RolloutConfig:
     )
     images: bool = key(False, "Serve the vision tower though no prompt has an image, for those that replies bring.")
     colocate: bool = key(True, "Engines share the trainer's GPUs. If false, they have their own.")
-    workers: int | None = later_key(None, "Processes that run episodes, tools and rewards. Default: one a node.", min=1)
+    workers: int | None = later_key(
+        None, "Processes that run episodes, tools and rewards. Default: one a node; with agents, up to 8.", min=1
+    )
     engines: int | None = key(None, "Default: as many as the GPUs hold if colocated; otherwise, and on CPU, 1.", min=1)
     tp: int = key(1, "Tensor-parallel ranks of an engine.", min=1)
     pp: int = later_key(1, "Pipeline stages of an engine, each of `tp` ranks.", min=1)

@@ -58,8 +58,8 @@ class Conversation:
         """Does nothing, and returns False, if they would leave the model no room to answer."""
         lifted, given = lift_images({"messages": as_text(self._renderer, replies)})
         replies, images = [read_messages([reply])[0] for reply in lifted["messages"]], self._read(given)
-        added, extends = self.template.after_turn(self.messages, replies, images, self._is_closed)
-        last = self.transcripts[-1]
+        added, is_kept = self.template.after_turn(self.messages, replies, images, self._is_closed)
+        last, extends = self.transcripts[-1], is_kept()
         if extends:
             context = last.fork(len(last), added)
         else:

@@ -1,20 +1,27 @@
 """Which node each rollout worker runs on, and which engines it calls."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 
 from mcore_rl.distributed.placement import Slot
+from mcore_rl.recipe import RolloutConfig
 
 KEPT = ("OMP_NUM_THREADS", "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES")
 """Of a slot's environment. Users' code sees all of its node's GPUs."""
 
 
-def place_workers(count: int | None, engines: Sequence[Slot], trainer: Sequence[Slot]) -> list[Slot]:
-    """Spreads the workers evenly over the run's nodes, in the engines' order. By default each node has one."""
+def workers_per_node(config: RolloutConfig) -> int:
+    """An agent's client and the endpoint take several ms of Python for each turn, too much for one process."""
+    return max(1, min(8, len(os.sched_getaffinity(0)) // 2)) if any(one.agent for one in config.variants) else 1
+
+
+def place_workers(count: int | None, engines: Sequence[Slot], trainer: Sequence[Slot], each: int = 1) -> list[Slot]:
+    """Spreads the workers evenly over the run's nodes, in the engines' order. Without a `count`, a node has `each`."""
     nodes: dict[str, Slot] = {}
     for slot in [*(part for engine in engines for part in (engine, *engine.followers)), *trainer]:
         nodes.setdefault(slot.node, slot)
-    slots, count = list(nodes.values()), count or len(nodes)
+    slots, count = list(nodes.values()), count or each * len(nodes)
     chosen = [slots[worker * len(slots) // count] for worker in range(count)]
     return [
         replace(slot, environment={name: value for name, value in slot.environment.items() if name in KEPT})

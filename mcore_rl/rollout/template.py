@@ -1,6 +1,6 @@
 """The chat template, as an episode uses it: for its first prompt, and for what follows a sampled turn."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 from uuid import uuid4
@@ -29,10 +29,10 @@ class Template:
 
     def after_turn(
         self, history: Sequence[Message], replies: Sequence[Message], images: Sequence[ImageSpan], is_closed: bool
-    ) -> tuple[Transcript, bool]:
+    ) -> tuple[Transcript, Callable[[], bool]]:
         """Returns the tokens between the turn that ends `history` and the next, given the replies and their images.
 
-        Also says whether the template leaves all that came before as it was. It is shown a stand-in for the turn.
+        Also returns a test of whether the template leaves what came before as it was. It sees a stand-in for the turn.
         """
         *earlier, turn = history
         reasoning = {name: _REASONING for name in turn if name == "reasoning_content"}
@@ -40,7 +40,7 @@ class Template:
         kept, _, after = probed.partition(_ANSWER)
         end = self.renderer.end_of_turn
         added = self._tokenised(end * (not is_closed) + after.partition(end)[2], images)
-        return added, kept.startswith(self._render(earlier)) and (not reasoning or _REASONING in kept)
+        return added, lambda: kept.startswith(self._render(earlier)) and (not reasoning or _REASONING in kept)
 
     def has_stray_placeholder(self, context: Transcript) -> bool:
         """Returns whether the model has sampled an image's token, which vLLM would take for a later image's."""

@@ -19,7 +19,7 @@ from mcore_rl.distributed.placement import Slot
 from mcore_rl.errors import RunError
 from mcore_rl.inference.engine import Engine
 from mcore_rl.inference.pool import EnginePool
-from mcore_rl.rollout.placement import engines_of, place_workers
+from mcore_rl.rollout.placement import engines_of, place_workers, workers_per_node
 from mcore_rl.rollout.records import line_start
 from mcore_rl.rollout.server import Entry, Purpose, Report, WorkerServer, WorkerSpec
 from mcore_rl.utils.event_loop import cancel
@@ -54,7 +54,7 @@ class WorkerGroup:
 
     def start(self, pool: EnginePool, trainer: Sequence[Slot] = ()) -> None:
         """Returns at once, so that the workers get ready while the engines do."""
-        self.pool, slots = pool, place_workers(self.config.workers, pool.slots, trainer)
+        self.pool, slots = pool, place_workers(self.config.workers, pool.slots, trainer, workers_per_node(self.config))
         recipe, said = self.spec.recipe, dict[str, tuple[int, float]]()
         reward = replace(recipe.reward, concurrency=max(1, recipe.reward.concurrency // len(slots)))
         spec, self._loads = replace(self.spec, recipe=replace(recipe, reward=reward)), [0] * len(slots)

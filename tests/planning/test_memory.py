@@ -75,3 +75,12 @@ def test_a_reference_lives_on_the_host_and_visits_the_gpu():
 def test_offloaded_activations_are_rounded_up_as_torch_pins_them():
     """Each of the 2B's 48 half-layers keeps 3,000 x 2,048 x 2 bytes, or 11.7 MiB."""
     assert memory("2B", "train.recompute=offload", tokens=3000).host["activations"] == 48 * 16 * 2**20
+
+
+def test_auto_recomputes_more_as_samples_grow_and_no_more_than_fills_the_room():
+    model, recipe = read_architecture(config_of("2B")), load_recipe(None, ["train.recompute=auto"])
+    recipe = replace(recipe, parallel=resolve_layout(recipe.parallel, model))
+    short, longer, long, longest = (estimate_stages(recipe, model, 2**power, 70 * GIB)[0] for power in (14, 15, 16, 18))
+    assert 0 == short.recomputed < longer.recomputed < long.recomputed < longest.recomputed == 1
+    assert all(67 * GIB < one.peak <= 70 * GIB for one in (longer, long))
+    assert "activations" in longest.host and "activations" not in long.host

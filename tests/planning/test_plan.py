@@ -140,3 +140,13 @@ def test_fp8_is_refused_where_a_ranks_weight_is_no_multiple_of_16():
     recipe.parallel.tp = 4
     with pytest.raises(UserError, match=r"4120 x 5120.*parallel\.tp to 1 or 2"):
         checks.layout(recipe)
+
+
+def test_27b_fits_one_node_without_tp_under_fsdp(capsys):
+    arguments = ["plan", str(EXAMPLES / "sft_27b_fsdp.yaml"), f"model.path={helpers.published('Qwen3.5-27B')}"]
+    assert main([*arguments, "--gpus", "8"]) == 0
+    text = capsys.readouterr().out
+    assert "parallel.tp=1" in text.partition("\n")[0] and re.search(r"recomputes \d+% of", text)
+    for name, size in (("weights", 4), ("gradients", 4), ("optimizer", 8)):
+        assert row(text, name)[0] == pytest.approx(26.9e9 * size / 8 / GIB, rel=0.01)
+    assert main([*arguments, "parallel.fsdp=false", "--gpus", "8"]) == 1

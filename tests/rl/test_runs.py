@@ -229,3 +229,11 @@ def test_a_toy_learns_with_lora_and_vllm_follows(demo, tmp_path):
     assert metrics[0]["actor/kl_loss"] < 1e-6 < 1e-2 < metrics[-1]["actor/kl_loss"]
     assert metrics[0]["perf/prefix_saved"] > 0.5
     assert (tmp_path / "adapter" / "adapter_model.safetensors").exists()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("settings", ["algorithm.kl_coef=0.001 rollout.offload=true", "lora.rank=8 train.lr=1e-3"])
+def test_a_toy_learns_under_fsdp(moe, tmp_path, settings):
+    layout = "parallel.dp=2 parallel.fsdp=true train.recompute=auto"
+    Command("rl", moe / "rl.yaml", f"output={tmp_path}", *layout.split(), *settings.split()).finish()
+    assert max(line["rollout/logprob_diff_mean"] for line in assert_learnt(tmp_path)) < 0.05

@@ -18,6 +18,7 @@ def worst(recipe, lengths):
     [
         ("dense", "dp=2 train.share_prefixes=false", (60, 50)),  # only one rank has an image
         ("moe", "tp=2 cp=2", (40, 60, 33, 9)),
+        pytest.param("moe", "dp=2 fsdp=true train.share_prefixes=false", (60, 50), marks=pytest.mark.full),
         pytest.param("dense", "pp=2 tp=2 sp=false train.recompute=full", verify.LENGTHS, marks=pytest.mark.full),
         pytest.param("moe", "pp=2 ep=2 data.layout=padded", verify.LENGTHS, marks=pytest.mark.full),
     ],

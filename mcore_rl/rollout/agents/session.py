@@ -117,7 +117,7 @@ class Session:
         known = [one for one in turn.transcript.images if one.start < turn.end]
         added, is_kept = template.after_turn(history, replies, self._images(images[len(known) :]), turn.is_closed)
         context = turn.transcript.fork(turn.end, added)
-        if not is_kept and self._play.config.agent_history == "template":
+        if self._play.config.agent_history == "template" and not is_kept():
             return None
         return None if added.images and template.has_stray_placeholder(context) else context
 

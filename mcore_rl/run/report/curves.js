@@ -48,15 +48,15 @@ function timeBar(run) {
   $("time").hidden = false;
   add($("time"), "div", `${run.name}: ${short(mean("step"))} s`);
   const [bar, keys] = [add($("time"), "div", "", {class: "bar"}), add($("time"), "p")];
-  parts.forEach(([name, seconds], index) => {
-    if (seconds <= 0) return;
+  parts.filter(([, seconds]) => seconds > 0).forEach(([name, seconds], index) => {
     add(bar, "div", "", {style: `flex: ${seconds / mean("step") * 100}; background: ${colour(index)}`, title: name});
     key(keys, index, `${name} ${short(seconds)} s`);
   });
 }
 
 const names = [...new Set(runs.flatMap(run => run.metrics.flatMap(Object.keys)))].filter(name => name !== "step").sort();
-for (const name of names.toReversed()) if (HEADLINE.test(name)) chart($("curves"), name);
+const rank = name => !/reward|loss|accuracy/.test(name);
+for (const name of names.toSorted((a, b) => rank(a) - rank(b))) if (HEADLINE.test(name)) chart($("curves"), name);
 $("more").addEventListener("toggle", () => {
   for (const name of names) if (!HEADLINE.test(name)) chart($("others"), name);
 }, {once: true});
