@@ -80,8 +80,13 @@ def _blocks(text: str) -> Iterator[str]:
 def _numbers(columns: Columns, name: str, length: int | None = None) -> np.ndarray | None:
     if (values := decoded(columns.take(name), name)) is None:
         return None
-    if not (isinstance(values, list) and all(isinstance(one, int) and abs(one) < 2**40 for one in values)):
+    if not (isinstance(values, list) and all(map(_is_whole, values))):
         raise BadRow("bad value", f"{name} is {quote(values)}. Give a list of whole numbers.")
     if length not in (None, len(values)):
         raise BadRow("bad value", f"{name} has {len(values)} values, but input_ids has {length}.")
     return np.array(values, np.int64)
+
+
+def _is_whole(value: Any) -> bool:
+    """Tables write a mask, or a column that once had a gap, as floats."""
+    return isinstance(value, int | float) and abs(value) < 2**40 and value == int(value)

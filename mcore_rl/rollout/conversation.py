@@ -1,5 +1,6 @@
 """An episode against an environment: its messages and its tokens, as they grow."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -96,4 +97,8 @@ class Conversation:
         return message | {"content": text, "tool_calls": [call.as_openai() for call in calls if isinstance(call, Call)]}
 
     def _read(self, given: list[Any]) -> list[ImageSpan]:
-        return [self._image_reader.read(one, Path())[0] for one in given]
+        """A file's contents are kept, since an environment may write its next screenshot to the same path."""
+        spans = (self._image_reader.read(one, Path())[0] for one in given)
+        return [
+            replace(one, source=Path(one.source).read_bytes()) if isinstance(one.source, str) else one for one in spans
+        ]

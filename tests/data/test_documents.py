@@ -81,7 +81,7 @@ def test_rows_of_json_in_a_text_file_stay_rows(chats, tmp_path):
     ],
 )
 def test_token_ids_with_their_masks_and_packs(chats, row, expected):
-    assert content(chats([{"input_ids": [5, 6, 7, 8]} | row])) == [[sample] for sample in expected]
+    assert content(chats([{"input_ids": [5, 6.0, 7, 8]} | row])) == [[sample] for sample in expected]
 
 
 @pytest.mark.parametrize(
@@ -91,6 +91,7 @@ def test_token_ids_with_their_masks_and_packs(chats, row, expected):
         ({"input_ids": [5, 6, 7], "labels": [5, 6]}, "labels has 2 values"),
         ({"input_ids": [5, 99999]}, "the tokenizer's ids"),
         ({"input_ids": [[5, 6]]}, "whole numbers"),
+        ({"input_ids": [5.0, 6.5]}, "whole numbers"),
         ({"input_ids": [5, 6], "labels": [5, -100]}, "none of its tokens"),
         ({"input_ids": [5] * 9, "labels": [-100] * 7 + [5, 5]}, "data.max_length is 8"),
         ({"text": " \n"}, "text is empty"),

@@ -13,7 +13,7 @@ from mcore_rl.cli import plan as command
 from mcore_rl.errors import EXPECTED
 from mcore_rl.model.build import megatron_config
 from mcore_rl.recipe import load_recipe
-from mcore_rl.run import rl_setup
+from mcore_rl.run import offline, rl_setup
 from mcore_rl.toy.task import write_task
 from tests.planning.helpers import plan, write_config
 
@@ -26,6 +26,8 @@ TRAINING = {
     "parallel.dp": (1, 2),
     "parallel.vpp": (2,),
     "parallel.sp": (False,),
+    "parallel.fsdp": (True,),
+    "train.recompute": ("auto",),
     "train.mtp_loss": (0.1,),
     "train.freeze_router": (True,),
     "train.router_aux_loss": (0.01,),
@@ -62,7 +64,7 @@ def run_accepts(recipe, rl, gpus, node, monkeypatch):
 
     with monkeypatch.context() as patch, ExitStack() as stack:
         patch.setattr(sft.Run, "open", passed)
-        patch.setattr(sft, "gpu_count", lambda: gpus)
+        patch.setattr(offline, "gpu_count", lambda: gpus)
         patch.setattr(rl_setup.cluster, "count_gpus", lambda *_: gpus)
         if gpus > node and not rl:
             patch.setenv("WORLD_SIZE", str(gpus))

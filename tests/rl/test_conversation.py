@@ -4,8 +4,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
-from mcore_rl.data.images import ImageReader
+from mcore_rl.data.images import ImageReader, reopen
 from mcore_rl.inference.engine import Completion
 from mcore_rl.recipe import RolloutConfig
 from mcore_rl.rollout.conversation import Conversation
@@ -68,3 +69,16 @@ def test_a_reply_past_a_budget_changes_nothing(renderer, limits):
     before = list(conversation.context)
     assert not conversation.add_replies([{"role": "tool", "content": "x" * 30}], *limits)
     assert conversation.context == before
+
+
+def test_a_screenshot_outlives_its_file(renderer, toys, tmp_path):
+    reader, question = (
+        ImageReader(toys("short"), 4096),
+        prompt(tokens=renderer.prompt_tokens(QUESTION), messages=QUESTION),
+    )
+    conversation, screen = Conversation(renderer, reader, None, question), tmp_path / "screen.png"
+    for colour in ("red", "blue"):
+        say(conversation, [7])
+        Image.new("RGB", (64, 64), colour).save(screen)
+        conversation.add_replies([{"role": "tool", "content": [{"type": "image", "image": str(screen)}]}], 999, 999)
+    assert [reopen(one).getpixel((0, 0)) for one in conversation.transcripts[-1].images] == [(255, 0, 0), (0, 0, 255)]

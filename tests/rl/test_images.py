@@ -90,3 +90,32 @@ def test_requests_with_images_may_arrive_during_a_push(rig):
 
     rig.wait(push_meanwhile())
     assert rig.pool.restarts == 0
+
+
+@pytest.mark.full
+def test_an_image_is_decoded_once_unless_vllm_has_dropped_it(rig):
+    import ray
+
+    def counting(engine):
+        from mcore_rl.inference.vllm import images
+
+        engine.opened, reopen = [], images.reopen
+        images.reopen = lambda image: engine.opened.append(image) or reopen(image)
+
+    def opened(engine):
+        return len(engine.opened)
+
+    def drop(engine):
+        engine._llm.renderer.mm_processor_cache.clear_cache()
+
+    def in_engine(function):
+        return ray.get(rig.pool.actors[0]._ray.__ray_call__.remote(function))
+
+    def gap_of_a_first_turn():
+        return gap(rig, rig.wait(rig.worker.probe(rig.prompts[0], [0])))
+
+    gap_of_a_first_turn()
+    in_engine(counting)
+    assert gap_of_a_first_turn() < 0.05 and in_engine(opened) == 0
+    in_engine(drop)
+    assert gap_of_a_first_turn() < 0.05 and in_engine(opened) == 1

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from mcore_rl.data.images import reopen
 from mcore_rl.data.sample import ImageSpan
 from mcore_rl.distributed.handle import Actor, ActorDied
 from mcore_rl.distributed.network import serve_store
@@ -19,11 +18,13 @@ from mcore_rl.distributed.placement import HOST, Slot
 from mcore_rl.errors import UserError
 from mcore_rl.inference.engine import Completion, EngineSpec, Sampling
 from mcore_rl.inference.layout import shares
+from mcore_rl.inference.stops import StopTexts
 from mcore_rl.inference.transfer.buckets import SyncError, first_line
 from mcore_rl.inference.transfer.channels import End, Meeting
 from mcore_rl.inference.transfer.routes import Location
 from mcore_rl.inference.vllm.arguments import EXPERT_PLACEMENT, FIXED, decode_steps, obstacle, renamed
 from mcore_rl.inference.vllm.host import Follower, Host, Span
+from mcore_rl.inference.vllm.images import ImageInputs
 from mcore_rl.recipe import RolloutConfig
 
 
@@ -62,7 +63,7 @@ class VllmEngine(Host):
             raise UserError(f"rollout.temperature is {config.temperature}, and vLLM takes at most 2.")
 
     async def prepare(self, spec: EngineSpec, seed: int) -> None:
-        self._spec, span = spec, None
+        self._spec, self._images, span = spec, ImageInputs(), None
         if self._followers:
             self._store = serve_store(os.environ[HOST])
             span = Span(1 + len(self._followers), 0, os.environ[HOST], self._store.port)
@@ -100,19 +101,15 @@ class VllmEngine(Host):
             flat_logprobs=True,
             output_kind=RequestOutputKind.CUMULATIVE if stop else RequestOutputKind.FINAL_ONLY,
         )
-        request: dict[str, Any] = {"prompt_token_ids": prompt}
-        if images:
-            request["multi_modal_data"] = {"image": [reopen(image) for image in images]}
-        try:
-            async with aclosing(self._llm.generate(request, parameters, str(next(self._requests)))) as outputs:
-                seen = 0
-                async for output in outputs:
-                    if stop and stop.are_near(output.outputs[0].token_ids, seen):
-                        break  # which aborts the request
-                    seen = len(output.outputs[0].token_ids)
-        except Exception:
-            await self.check()
-            raise
+        for trusts_cache in (True, False):
+            request = {"prompt_token_ids": prompt} | self._images.of(images, trusts_cache)
+            try:
+                output = await self._last_output(request, parameters, stop)
+                break
+            except Exception:
+                await self.check()
+                if not (images and trusts_cache):
+                    raise
         (response,) = output.outputs
         if response.finish_reason not in ("stop", "length", None):
             raise ActorDied(f"it ended a request with {response.finish_reason!r}")
@@ -120,6 +117,15 @@ class VllmEngine(Host):
         truncated = response.finish_reason != "stop"
         tokens = np.array(response.token_ids, np.int64)
         return Completion(tokens, logprobs, truncated, output.num_cached_tokens or 0, response.routed_experts)
+
+    async def _last_output(self, request: dict[str, Any], parameters: Any, stop: StopTexts | None) -> Any:
+        async with aclosing(self._llm.generate(request, parameters, str(next(self._requests)))) as outputs:
+            seen = 0
+            async for output in outputs:
+                if stop and stop.are_near(output.outputs[0].token_ids, seen):
+                    break  # which aborts the request
+                seen = len(output.outputs[0].token_ids)
+        return output
 
     async def take_drafts(self) -> tuple[int, int]:
         counts, self._drafts.counts = self._drafts.counts, (0, 0)
