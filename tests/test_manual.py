@@ -2,6 +2,8 @@
 
 import json
 import re
+import runpy
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -16,7 +18,8 @@ from mcore_rl.recipe import load_recipe
 from mcore_rl.recipe.checks import walk
 from mcore_rl.toy.model import write_toy
 from mcore_rl.toy.task import write_task
-from tests.helpers import shared
+from tests.helpers import published, shared
+from tests.rl.helpers import Command
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
@@ -82,3 +85,61 @@ def test_the_verl_page_names_only_keys_that_exist():
     )
     named = set(re.findall(r"`(\w+\.\w+)`", ours))
     assert named and named <= {name for name, _, _ in walk(load_recipe())}
+
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, *languages):
+    found = re.findall(r"(?ms)^```(\w*)\n(.*?)^```", page.read_text())
+    return [text for language, text in found if language in languages]
+
+
+def commands(page):
+    lines = (line for block in blocks(page, "bash", "") for line in block.splitlines())
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("mcore-rl ")]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_commands_recipes_and_links_are_valid(page, tmp_path):
+    for words in commands(page):
+        if "..." not in " ".join(words):
+            options = _parser().parse_args(words)
+            named = getattr(options, "recipe", "")
+            load_recipe(ROOT / named if named.startswith("examples/") else None, getattr(options, "overrides", []))
+    for block in blocks(page, "yaml"):
+        (tmp_path / "recipe.yaml").write_text(block)
+        load_recipe(tmp_path / "recipe.yaml")
+    for block in blocks(page, "python"):
+        compile(block, page.name, "exec")
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        headings = re.findall(r"(?m)^#+ (.*)", linked.read_text()) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings], (target, anchor)
+
+
+def test_the_chart_has_todays_figures():
+    draw = runpy.run_path(str(ROOT / "docs/chart.py"))["chart"]
+    assert (ROOT / "docs/speed.svg").read_text() == draw((ROOT / "docs/performance.md").read_text())
+
+
+@pytest.mark.full
+@pytest.mark.timeout(1800)
+def test_the_guide_from_first_to_last_prints_nothing_of_other_libraries(tmp_path, monkeypatch):
+    """A toy takes the model's place. tests/cluster runs the Slurm script."""
+    guide, toy = ROOT / "docs/guide.md", write_toy(tmp_path / "toy")
+    for name, text in re.findall(r"(?s)`([\w.]+)`:\n\n```\w+\n(.*?)```", guide.read_text()):
+        (tmp_path / name).write_text(text.replace("Qwen/Qwen3.5-0.8B", str(toy)))
+    monkeypatch.chdir(tmp_path)
+    for words in commands(guide):
+        if words[1].startswith("examples/"):
+            words[1:2] = [str(ROOT / words[1]), f"model.path={published('Qwen3.5-35B-A3B')}"]
+        words += ["rollout.max_new_tokens=300"] * (words[0] in ("rl", "eval"))
+        said = Command(*words, XDG_CACHE_HOME=str(tmp_path)).finish().output
+        print(said)
+        assert not re.search(r"\w+Warning|\b(INFO|WARNING|ERROR)\b|pid=|Traceback|\[Gloo\]|\[[WE]\d+", said)
+    assert all(
+        (tmp_path / "runs" / name / "hf/config.json").exists() for name in ("sft", "dpo", "rl", "agent", "student")
+    )
+    assert (tmp_path / "runs/rl/report.html").exists() and (tmp_path / "runs/eval/eval.json").exists()
