@@ -137,8 +137,7 @@ def test_the_guide_from_first_to_last_prints_nothing_of_other_libraries(tmp_path
             words[1:2] = [str(ROOT / words[1]), f"model.path={published('Qwen3.5-35B-A3B')}"]
         words += ["rollout.max_new_tokens=300"] * (words[0] in ("rl", "eval"))
         said = Command(*words, XDG_CACHE_HOME=str(tmp_path)).finish().output
-        print(said)
-        assert not re.search(r"\w+Warning|\b(INFO|WARNING|ERROR)\b|pid=|Traceback|\[Gloo\]|\[[WE]\d+", said)
+        assert not re.search(r"\w+Warning|\b(INFO|WARNING|ERROR)\b|pid=|Traceback|\[Gloo\]|\[[WE]\d+", said), said
     assert all(
         (tmp_path / "runs" / name / "hf/config.json").exists() for name in ("sft", "dpo", "rl", "agent", "student")
     )

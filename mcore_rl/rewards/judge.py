@@ -40,7 +40,7 @@ async def judge(
         for one in messages
     ]
     material = {"conversation": shown} | ({} if ground_truth is None else {"reference": ground_truth})
-    system = INSTRUCTIONS.format(rubric=rubric if isinstance(rubric, str) else rubric[data_source], max_score=max_score)
+    system = INSTRUCTIONS.format(rubric=rubric_for(rubric, data_source), max_score=max_score)
     asked = [
         {"role": "system", "content": system},
         {"role": "user", "content": json.dumps(material, ensure_ascii=False)},
@@ -52,6 +52,12 @@ async def judge(
         if choice.finish_reason != "length" and (score := read_verdict(text, max_score)) is not None:
             return {"score": score / max_score, "rationale": text}
     raise ValueError(f"no verdict from 0 to {max_score:g} ends the judge's answer, {text[-200:]!r}")
+
+
+def rubric_for(rubric: str | dict[str, str], data_source: str) -> str:
+    if isinstance(rubric, dict) and data_source not in rubric:
+        raise ValueError(f"reward.kwargs.rubric has nothing for its data_source, {data_source!r}")
+    return rubric if isinstance(rubric, str) else rubric[data_source]
 
 
 def read_verdict(text: str, max_score: float) -> float | None:

@@ -11,6 +11,7 @@ from mcore_rl.errors import RunError, UserError, suggest
 from mcore_rl.recipe.schema import RewardConfig
 from mcore_rl.rewards.built_in import check_truth
 from mcore_rl.rewards.function import RewardFunction, Score
+from mcore_rl.rewards.judge import rubric_for
 from mcore_rl.utils.logs import log
 
 Response = Mapping[str, Any]
@@ -47,6 +48,8 @@ class Scorer:
             sources.add(prompt.data_source)
             for name in self._by_source.get(prompt.data_source, self._default):
                 try:
+                    if name == "judge":
+                        rubric_for(self._config.kwargs["rubric"], prompt.data_source)
                     if doubt := check_truth(name, prompt.ground_truth):
                         doubts.setdefault(doubt, []).append(prompt.origin)
                 except ValueError as error:

@@ -4,6 +4,7 @@ This platform plugin supplies them in plain torch, so that the real scheduler, m
 vLLM finds it through an entry point. It acts only where `apply` was called, and in that process's children.
 """
 
+import logging
 import os
 
 SWITCH = "MCORE_RL_VLLM_CPU"
@@ -15,6 +16,9 @@ def apply() -> None:
     os.environ["VLLM_MLA_DISABLE"] = "1"  # the cache is then laid out for whole keys and values
     os.environ["CUDA_VISIBLE_DEVICES"] = "-1"  # with an empty list, vLLM expects a GPU to appear, and uses Triton
     os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    # torch warns that it finds no CUDA, in this process and in vLLM's.
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
+    os.environ.setdefault("TORCH_LOGS", "-torch.utils.cpp_extension")
 
 
 def register() -> str | None:

@@ -39,8 +39,8 @@ def rig(folder):
     yield from running(settings)
 
 
-def gap(rig, samples):
-    ours = np.concatenate(rig.trainer.score(samples).logprobs)
+def gap(rig, samples, temperature=1.0):
+    ours = np.concatenate(rig.trainer.score(samples, temperature).logprobs)
     return np.abs(ours - np.concatenate([one.target_data["rollout_logprobs"] for one in samples])).mean()
 
 
@@ -62,10 +62,12 @@ def test_sampler_and_trainer_agree_across_turns_with_images(rig):
 
 @pytest.mark.full
 def test_an_images_features_do_not_outlive_an_update(rig):
-    stale = [episode.samples[0] for episode in play(rig)]
+    """The likeliest tokens hardly depend on the image, so it samples others too."""
+    stale = [episode.samples[0] for episode in play(rig, temperature=2.0)]
     in_trainer(rig, change_the_tower)
     rig.sync.push(1)
-    assert gap(rig, [episode.samples[0] for episode in play(rig)]) < min(0.05, gap(rig, stale) / 3)
+    fresh = [episode.samples[0] for episode in play(rig, temperature=2.0)]
+    assert gap(rig, fresh, 2.0) < min(0.05, gap(rig, stale, 2.0) / 3)
 
 
 @pytest.mark.full

@@ -110,3 +110,10 @@ def test_each_function_gets_the_further_arguments_that_it_takes(tmp_path):
     ):
         with pytest.raises(UserError, match=message):
             Scorer(RewardConfig(function, kwargs=kwargs))
+
+
+def test_a_source_without_a_rubric_is_refused_early(server):
+    scorer = Scorer(RewardConfig("judge", kwargs=server.kwargs | {"rubric": {"poems": "Rhyme."}}))
+    scorer.check([prompt(data_source="poems")])
+    with pytest.raises(UserError, match=r"line 1.*rubric has nothing for its data_source, 'proofs'"):
+        scorer.check([prompt(data_source="proofs")])

@@ -65,7 +65,7 @@ class History:
         message: Message,
         digests: Sequence[bytes],
     ) -> Turn:
-        """`context` is what was sampled from, and begins with `parent`. The first turn after that joins its sample."""
+        """`context` is what was sampled from. The first turn that goes on from `parent`'s ids joins its sample."""
         transcript = context
         if parent and parent.is_last and context.tokens[: parent.end] == parent.transcript.tokens:
             transcript = parent.transcript

@@ -60,7 +60,7 @@ class Session:
         parent = self.history.find(messages, digests)
         context = self._extended(parent, template, messages, images) if parent else None
         if context is None:
-            parent, context = None, template.prompt(messages, self._images(images))
+            context = template.prompt(messages, self._images(images))
         return Asked(request, template, self._parsers[template.tools], messages, digests, parent, context)
 
     def start(self, asked: Asked) -> asyncio.Future[list[Answer]]:
