@@ -21,7 +21,7 @@ from mcore_rl.distributed.mailbox import HOST, OWNER, Mailbox
 from mcore_rl.distributed.placement import Slot
 from mcore_rl.errors import EXPECTED, Interrupted, RunError
 from mcore_rl.utils.event_loop import EventLoop
-from mcore_rl.utils.logs import log
+from mcore_rl.utils.logs import hush_megatron, log
 from mcore_rl.utils.processes import MARK, STOP_SIGNALS, reaping
 
 CLOSING_SECONDS = 3
@@ -145,6 +145,7 @@ class Host:
         line = Line(mailbox, HOST)
         log.handlers, log.propagate = [_Forwarder(partial(line.tell, "say"))], False
         log.setLevel(logging.INFO)
+        hush_megatron()
         with ExitStack() as stack, suppress(Interrupted):
             if MARK not in os.environ:  # otherwise the owner has started Ray, and its reaper sees this process's too
                 stack.enter_context(reaping())
