@@ -10,6 +10,7 @@ CASES = {
     "moe": [f"ours {MOE} --no-step", f"megatron {MOE} --no-step"],
     "0.8B": ["ours 0.8B", "megatron 0.8B"],
     "9B": ["ours 9B-8-layers --no-step", "megatron 9B-8-layers --no-step"],
+    "27B": ["ours 27B-4-layers --no-step", "megatron 27B-4-layers --no-step"],
     **{
         family: [f"ours {shape} --no-step", f"{peer} {shape} --no-step"]
         for family, shape, peer in (
@@ -22,6 +23,10 @@ CASES = {
     },
     "te": ["ours 2B model.backend=te", "ours 2B model.backend=te model.fp8=true"],
     "lora": ["ours 9B lora.rank=16 train.recompute=full --length 32768"],
+    "auto": [
+        "ours 9B lora.rank=16 train.recompute=auto --length 32768",
+        "ours 2B train.recompute=auto --length 131072 --repeats 1",
+    ],
     "long": [
         "ours 2B train.recompute=full --length 131072 --repeats 1",
         "ours 2B train.recompute=offload --length 262144 --repeats 1",

@@ -25,6 +25,7 @@ SHAPES: dict[str, tuple[tuple[int, ...], dict[str, Any]]] = {
     "2B": ((24, 2048, 8, 2, 16), {"intermediate_size": 6144}),
     "9B-8-layers": ((8, 4096, 16, 4, 32), {"intermediate_size": 12288, "tied": False}),
     "9B": ((32, 4096, 16, 4, 32), {"intermediate_size": 12288, "tied": False}),
+    "27B-4-layers": ((4, 5120, 24, 4, 48), {"intermediate_size": 17408, "tied": False}),
     "35B-A3B-4-layers": (
         (4, 2048, 16, 2, 32),
         _EXPERTS | {"shared_expert_intermediate_size": 512, "moe": True, "tied": False},

@@ -106,10 +106,9 @@ class Sharding:
             if shard.weight.requires_grad_(shard.weight.requires_grad and self._trainable).requires_grad:
                 shard.weight.data = shard.weight.data.float()
         policy = MixedPrecisionPolicy(self._dtype, torch.float32, cast_forward_inputs=False)
-        options = {"mp_policy": policy, "ignored_params": self._whole, "reshard_after_forward": True}
-        if is_head := isinstance(module, Head):  # its backward pass follows at once
-            options["reshard_after_forward"] = False
-        fully_shard(module, mesh=self._mesh(isinstance(module, StackedExperts)), **options)
+        mesh, is_head = self._mesh(isinstance(module, StackedExperts)), isinstance(module, Head)
+        # The head's backward pass follows at once.
+        fully_shard(module, mesh=mesh, reshard_after_forward=not is_head, mp_policy=policy, ignored_params=self._whole)
         module.set_gradient_divide_factor(1.0)  # our losses come normalised
         module.set_force_sum_reduction_for_comms(True)
         module.set_modules_to_backward_prefetch([module])  # nothing, in place of a guess from the order of all calls

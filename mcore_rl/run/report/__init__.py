@@ -37,7 +37,8 @@ def _run(path: Path, episodes: int) -> dict[str, Any]:
         raise UserError(f"{path} has no steps in metrics.jsonl. Give the `output` folder of a run.")
     if (before := path / "validation-before.json").exists():
         metrics.insert(0, {"step": 0} | json.loads(before.read_text()))
-    run, decode = {"name": str(path), "metrics": metrics}, decoder(path)
+    run: dict[str, Any] = {"name": str(path), "metrics": metrics}
+    decode = decoder(path)
     for kind, file in (("episodes", folder.rollouts), ("validation", folder.validation)):
         steps = [line["step"] for line in metrics if file(line["step"]).exists()]
         shown = sorted({steps[round(at * (len(steps) - 1) / (STEPS - 1))] for at in range(STEPS)}) if steps else []
