@@ -160,7 +160,7 @@ def document_column(columns: Columns) -> str | None:
 def is_prompt_only(columns: Columns) -> bool:
     """Whether the row is laid out for RL and not for SFT."""
     if columns.first("reward_model", "ground_truth"):
-        return True
+        return "policy_version" not in columns.row  # which marks an episode of `mcore-rl sample`
     return layout_of(columns) == "prompt" and not columns.first(*ANSWER) and not columns.is_preference_pair
 
 

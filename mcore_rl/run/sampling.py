@@ -113,7 +113,7 @@ def _is_finished(path: Path, state_path: Path, identity: dict[str, Any]) -> bool
         raise refusal(taken[0], "Move it away, or change output.")
     if not (path.exists() and path.stat().st_size):
         return False
-    if changed := [name for name, value in identity.items() if state["identity"].get(name) != value]:
+    if changed := [name for name in identity | state["identity"] if state["identity"].get(name) != identity.get(name)]:
         raise UserError(f"Cannot go on with {path}: {' and '.join(changed)} changed since it was begun. Change output.")
     return state.get("finished_bytes") == path.stat().st_size
 

@@ -106,3 +106,17 @@ def test_what_cannot_work_is_refused_before_anything_starts(toys, tmp_path, caps
     (tmp_path / "rl.yaml").write_text(f"model: {{path: {toys('short')}}}\ndata: {{train: rows.jsonl}}")
     assert main(["rl", str(tmp_path / "rl.yaml"), f"output={tmp_path}/run", *setting.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.full
+def test_an_agents_episodes_are_sampled_as_rows_for_sft_and_it_rehearses(recipe, tmp_path):
+    settings = [f"rollout.agent={AGENTS}:with_anthropic", f"data.train={recipe.with_name('val.jsonl')}", "rollout.n=1"]
+    Command("sample", recipe, f"output={tmp_path}", *settings).finish()
+    sft = [str(recipe.with_name("sft.yaml")), f"data.train={tmp_path}/samples.jsonl"]
+    assert main(["data", *sft, "--dump", str(tmp_path / "dump.jsonl")]) == 0
+    read = {one["row"]: one for one in lines(tmp_path / "dump.jsonl")}
+    won = [(one, read[row]) for row, one in enumerate(lines(tmp_path / "samples.jsonl")) if one["reward"]]
+    assert won and all(
+        (one["tokens"], one["loss_mask"]) == (own["tokens"][:-1], own["loss_mask"][:-1]) for one, own in won
+    )
+    Command("rl", recipe, *settings, "--rehearse").finish()

@@ -25,7 +25,11 @@ def model(folder, heads=16, **options):
 
 
 @pytest.mark.parametrize(
-    "settings", ["dp=2", "tp=2", "cp=2", "pp=2 vpp=2 train.recompute=full", "train.recompute=offload", "ep=2"]
+    "settings",
+    [
+        *("dp=2", "tp=2", "cp=2", "pp=2 vpp=2 train.recompute=full", "train.recompute=offload", "ep=2"),
+        *("dp=2 fsdp=true train.recompute=auto", "dp=2 fsdp=true train.recompute=full"),
+    ],
 )
 def test_layouts_equal_transformers(settings, tmp_path):
     heads = 32 if settings in ("tp=2", "cp=2") else 16  # 16 on each rank, so that FlashQLA compiles once
