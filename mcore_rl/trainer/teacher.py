@@ -38,6 +38,7 @@ class Teacher(Trainer):
             for (weight, kept), size in zip(self._on_host.items(), self._sizes, strict=True):
                 weight.untyped_storage().resize_(size)
                 weight.copy_(kept, non_blocking=True)
+            self._move_tower(self.device)
             return Share(self).score(samples, temperature).logprobs
         finally:
             self._leave_gpu()
@@ -45,7 +46,13 @@ class Teacher(Trainer):
     def _leave_gpu(self) -> None:
         for weight in self._on_host:
             weight.untyped_storage().resize_(0)
+        self._move_tower("cpu")
         self.release_memory()
+
+    def _move_tower(self, device: torch.device | str) -> None:
+        """It is built at the first image."""
+        if tower := vars(self.vision).get("tower"):
+            tower.to(device)
 
 
 class Teachers:

@@ -180,6 +180,8 @@ def test_an_sft_rank_reads_only_its_own_rows(toys):
     from mcore_rl.bridges.formats import open_model
 
     class Rows(list):
+        parts = ()
+
         def lengths(self, row):
             return super().__getitem__(row)
 
