@@ -19,6 +19,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from benchmarks.published_tokenizer import write_qwen3_5_tokenizer
+from mcore_rl.bridges.locate import config_folder
+from mcore_rl.data.messages import read_tools
 from mcore_rl.data.renderer import Renderer
 from mcore_rl.errors import RunError
 from mcore_rl.inference.engine import Completion, Sampling
@@ -29,8 +32,9 @@ from mcore_rl.rollout.task import Task
 from mcore_rl.toy.tokenizer import TOKEN_IDS
 from mcore_rl.utils.event_loop import EventLoop
 from tests.data.helpers import assistant, user, write_jsonl
+from tests.helpers import shared
 from tests.rl.helpers import HERE
-from tests.rl.user_agents import TOOLS
+from tests.rl.user_agents import SCHEMA, TOOLS
 
 END = TOKEN_IDS["<|im_end|>"]
 CALL = "Hm.\n</think>\n\n<tool_call>\n<function=calculator>\n"
@@ -53,7 +57,7 @@ class Scripted(Engines):
 
     async def generate(self, index, prompt, sampling, images=()):
         text = self.script(self.renderer.decode(prompt, keep_special=True))
-        whole = [token for character in text for token in self.renderer.encode(character).ids] + [END]
+        whole = [token for piece in text for token in self.renderer.encode(piece).ids] + self.renderer.stop_tokens[:1]
         tokens = whole[: sampling.max_tokens]
         logprobs = np.array([-next(self.numbers) for _ in tokens], np.float32)
         self.asked.append(SimpleNamespace(prompt=prompt, tokens=tokens, logprobs=logprobs, sampling=sampling))
@@ -73,7 +77,7 @@ def play(toys, tmp_path_factory):
     folder = tmp_path_factory.mktemp("endpoint")
     renderer = Renderer.load(toys("short"), load_recipe().data)
 
-    def play(agent, *changes, script=multiplies, n=1, **row):
+    def play(agent, *changes, script=multiplies, n=1, renderer=renderer, **row):
         if callable(agent):
             ACTING.append(agent)
             agent = f"{folder}/acting.py:acting"
@@ -368,3 +372,28 @@ def test_the_manuals_agent(play, tmp_path):
     )
     (episode,), _ = play(f"{tmp_path}/own.py:solve", script=lambda _: "Hm\n</think>\n\n120")
     assert (episode.reward, len(episode.samples), len(episode.turn_lengths)) == (1, 1, 2)
+
+
+@pytest.mark.parametrize("agent", ["with_openai", "with_anthropic"])
+def test_with_qwen3_5s_tokenizer_the_kept_ids_are_those_that_a_server_would_make(play, tmp_path, agent):
+    write_qwen3_5_tokenizer(shared("tokenizers/qwen3_5"), tmp_path)
+    data = load_recipe(None, [f"data.chat_template={shared('chat_templates/qwen3_5_think.jinja')}"]).data
+    renderer = Renderer.load(tmp_path, data)
+    (episode,), asked = play(f"{AGENTS}:{agent}", renderer=renderer, script=lambda context: [multiplies(context)])
+    tools = TOOLS if agent == "with_openai" else read_tools([{"name": "calculator", "input_schema": SCHEMA}])
+    assert (episode.reward, len(episode.samples)) == (1, 1)
+    assert asked[1].prompt == renderer.prompt_tokens(episode.chat["messages"][:-1], tools, True)
+
+
+@pytest.mark.full
+def test_a_model_without_reasoning_or_tools_is_served(play):
+    renderer = Renderer.load(config_folder("HuggingFaceTB/SmolLM2-135M-Instruct"), load_recipe().data)
+    chat = [user("A"), assistant("B c."), user("D")]
+
+    def agent(given):
+        for messages in (chat[:1], chat):
+            answer = openai.OpenAI(**vars(given)).chat.completions.create(model="m", messages=messages)
+            assert answer.choices[0].message.content == "B c."
+
+    (episode,), asked = play(agent, renderer=renderer, script=lambda _: ["B c."])
+    assert len(episode.samples) == 1 and asked[1].prompt == renderer.prompt_tokens(chat)
