@@ -26,6 +26,7 @@ CASES = {
     "auto": [
         "ours 9B lora.rank=16 train.recompute=auto --length 32768",
         "ours 2B train.recompute=auto --length 131072 --repeats 1",
+        "ours 9B lora.rank=16 train.recompute=auto --length 262144 --repeats 1",
     ],
     "long": [
         "ours 2B train.recompute=full --length 131072 --repeats 1",

@@ -1,6 +1,7 @@
 """An estimate of a rank's activations, for the planner and for `train.recompute: auto`."""
 
 from bisect import bisect_left
+from itertools import pairwise
 from typing import NamedTuple
 
 from mcore_rl.bridges.architecture import Architecture
@@ -17,6 +18,8 @@ class Recomputed(NamedTuple):
     """Places among the stage's mixers and MLPs, each of which Megatron calls a layer."""
     offloads: bool = False
     """Whether their inputs wait on the host."""
+    remade: tuple[int, ...] = ()
+    """The MLPs whose input is not kept even there, since the mixer before them makes it again."""
 
 
 def stage_layers(parallel: ParallelConfig, stage: int) -> list[int]:
@@ -32,7 +35,14 @@ class Activations:
         self._recipe, self._model, self._is_last = recipe, model, stage == parallel.pp - 1
         self.width = 2 if recipe.model.dtype == "bfloat16" else 4
         drafts = self._is_last and recipe.train.mtp_loss > 0
-        self.kinds = [kind for layer, kind in model.blocks if layer in layers]
+        blocks = [block for block in model.blocks if block.layer in layers]
+        self.kinds = [block.kind for block in blocks]
+        # Attention over a long sample costs too much to run a third time, and FSDP has not gathered the mixer yet.
+        self._remade = tuple(
+            place
+            for place, (mixer, mlp) in enumerate(pairwise(blocks), 1)
+            if mixer.layer == mlp.layer and mixer.kind not in ("attention", "mla") and not parallel.fsdp
+        )
         self.kinds += [model.mtp_mixer, model.layers[-1].feed_forward] * drafts
         self.stream = model.hidden_size / (parallel.tp if parallel.sp else 1)
         self._sizes = list(map(self._size, self.kinds))
@@ -46,7 +56,9 @@ class Activations:
         places = tuple(range(len(self.kinds)))
         if recompute == "selective":
             return Recomputed(tuple(place for place in places if self.kinds[place] not in MIXERS))
-        return Recomputed(() if recompute == "none" else places, recompute in ("offload", "auto"))
+        if recompute == "auto":
+            return Recomputed(places, offloads=True, remade=self._remade)
+        return Recomputed(() if recompute == "none" else places, recompute == "offload")
 
     def fewest(self, tokens: int, room: float) -> Recomputed:
         """Returns the least recomputation with which a micro-batch fits into `room` bytes, or else the most."""
@@ -55,7 +67,7 @@ class Activations:
         if self.peak_bytes(tokens, choices[0]) <= room:  # the first one that is recomputed saves nothing
             return choices[0]
         first = bisect_left(choices, True, 1, key=lambda choice: self.peak_bytes(tokens, choice) <= room)
-        return [*choices, Recomputed(order, offloads=True)][first]
+        return [*choices, self.named("auto")][first]
 
     def peak_bytes(self, tokens: int, recomputed: Recomputed) -> float:
         again = set(recomputed.blocks)

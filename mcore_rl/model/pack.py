@@ -37,3 +37,5 @@ class Pack(PackedSeqParams):
     """[T, layers, top k]: the experts to replay; -1 where the router is to choose."""
     recomputed: frozenset[torch.nn.Module] = frozenset()
     """The layers that keep only their input, beside any that Megatron's config names."""
+    remade: frozenset[torch.nn.Module] = frozenset()
+    """Those of them that keep nothing, and get their input by running the layer before them again."""

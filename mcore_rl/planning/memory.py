@@ -65,7 +65,8 @@ def _stage(recipe: Recipe, model: Architecture, stage: int, tokens: int, room: f
     gpu["activations"] = activations.peak_bytes(tokens, recomputed)
     if recomputed.offloads:  # torch rounds each pinned tensor up to a power of two
         each = activations.stream * tokens / recipe.parallel.cp * width
-        host["activations"] = len(activations.kinds) * activations.in_flight * 2 ** math.ceil(math.log2(each))
+        inputs = len(activations.kinds) - len(recomputed.remade)
+        host["activations"] = inputs * activations.in_flight * 2 ** math.ceil(math.log2(each))
 
     # These do not coincide with the activations' peak, so only their excess over it counts.
     others = {"start-up": 4 * held.masters * (on_host and width == 2)}  # Megatron makes the master weights on the GPU

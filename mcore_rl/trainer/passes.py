@@ -112,6 +112,7 @@ class Passes:
         def marked(planned: Planned, choice: Recomputed) -> MicroBatch:
             batch = planned()
             batch.pack.recomputed = frozenset(recomputation.layers[place] for place in choice.blocks)
+            batch.pack.remade = frozenset(recomputation.layers[place] for place in choice.remade)
             batch.offloads = choice.offloads
             return batch
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -52,6 +53,18 @@ class Recomputation:
 
 
 def _forward(layer: Any, forward: Callable[..., Any], hidden_states: torch.Tensor, **options: Any) -> Any:
-    if layer not in options["packed_seq_params"].recomputed:
+    pack = options["packed_seq_params"]
+    if layer not in pack.recomputed:
         return forward(hidden_states, **options)
-    return tensor_parallel.checkpoint(lambda hidden: forward(hidden, **options)[0], False, hidden_states), None
+    with _remade_by(hidden_states.grad_fn) if layer in pack.remade else nullcontext():
+        return tensor_parallel.checkpoint(lambda hidden: forward(hidden, **options)[0], False, hidden_states), None
+
+
+def _remade_by(checkpoint: Any) -> AbstractContextManager:
+    """Inside, autograd saves nothing. What it would have saved has to be the output of Megatron's `checkpoint`."""
+
+    @torch.no_grad()
+    def remake(_: None) -> torch.Tensor:
+        return checkpoint.run_function(*checkpoint.saved_tensors)
+
+    return torch.autograd.graph.saved_tensors_hooks(lambda _: None, remake)

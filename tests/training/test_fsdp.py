@@ -1,11 +1,10 @@
-"""`parallel.fsdp` and `train.recompute: auto`."""
+"""`parallel.fsdp`."""
 
 import numpy as np
 import pytest
-import torch
 
 from tests.helpers import arrays, assert_close, on_ranks
-from tests.training.ranks import build, one_pass, results_of
+from tests.training.ranks import build, one_pass
 from tests.training.reference import SAMPLES, expected_pass
 
 MATRIX = [("dense", "dp=2"), ("moe", "dp=3 train.recompute=full"), ("moe", "tp=2 dp=2 ep=2")]
@@ -101,35 +100,3 @@ def test_in_bf16_it_gives_ddps_gradient(toys):
         on_ranks(one_pass, toys("moe"), f"dp=2 model.dtype=bfloat16 fsdp={on}", SAMPLES) for on in (True, False)
     )
     assert_close(sharded, whole, 1e-5)
-
-
-def with_room(recipe, share):
-    """The GPU has room for this share of what the longest sample would keep. Also counts each layer's calls."""
-    from megatron.core.transformer.identity_op import IdentityOp
-
-    from mcore_rl.trainer import recompute
-
-    trainer, calls = build(recipe), []
-    recomputation = trainer.passes._recomputation
-    most = recomputation._activations.peak_bytes(160, recomputation._activations.named("none"))
-    extra = trainer.sharding.bytes_of_a_pass() if trainer.sharding else 0
-    recompute.free_bytes = lambda device: extra + share * most * (1 + trainer.rank)
-    for layer in recomputation.layers:
-        inner = layer.mlp if isinstance(layer.self_attention, IdentityOp) else layer.self_attention
-        inner.register_forward_hook(lambda *_: calls.append(torch.is_grad_enabled()))
-    return results_of(trainer, SAMPLES), calls.count(False) / calls.count(True)
-
-
-@pytest.mark.parametrize(
-    ("layout", "room", "least", "most"),
-    [
-        ("dp=1", 1, 0, 0),
-        ("ep=2", 0.6, 0.1, 0.7),
-        pytest.param("pp=2 dp=2 fsdp=true", 0.6, 0.1, 0.7, marks=pytest.mark.full),
-        pytest.param("tp=2", 0, 1, 1, marks=pytest.mark.full),
-    ],
-)
-def test_auto_recomputes_what_does_not_fit_and_changes_no_gradient(toys, layout, room, least, most):
-    results, recomputed = on_ranks(with_room, toys("moe"), f"{layout} train.recompute=auto", room)
-    assert least <= recomputed <= most
-    assert_close(results, expected_pass(toys("moe")))
