@@ -4,6 +4,7 @@ from bisect import bisect_left
 from itertools import pairwise
 from typing import NamedTuple
 
+from mcore_rl.bridges import mixers
 from mcore_rl.bridges.architecture import Architecture
 from mcore_rl.model.mixers import MIXERS
 from mcore_rl.recipe import ParallelConfig, Recipe
@@ -41,7 +42,7 @@ class Activations:
         self._remade = tuple(
             place
             for place, (mixer, mlp) in enumerate(pairwise(blocks), 1)
-            if mixer.layer == mlp.layer and mixer.kind not in ("attention", "mla") and not parallel.fsdp
+            if mixer.layer == mlp.layer and mixers.MIXERS[mixer.kind].RECURRENT and not parallel.fsdp
         )
         self.kinds += [model.mtp_mixer, model.layers[-1].feed_forward] * drafts
         self.stream = model.hidden_size / (parallel.tp if parallel.sp else 1)

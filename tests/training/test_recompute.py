@@ -36,19 +36,13 @@ def with_room(recipe, share):
         ("ep=2", 0.6, 0.1, 0.7),
         pytest.param("pp=2 dp=2 fsdp=true", 0.6, 0.1, 0.7, marks=pytest.mark.full),
         pytest.param("dp=2 fsdp=true", 0, 1, 1, marks=pytest.mark.full),
+        pytest.param("tp=2", 0, 22 / 16, 22 / 16, marks=pytest.mark.full),  # 6 of the 16 blocks also remake an input
     ],
 )
 def test_auto_recomputes_what_does_not_fit_and_changes_no_gradient(toys, layout, room, least, most):
     results, recomputed = on_ranks(with_room, toys("moe"), f"{layout} train.recompute=auto", room)
     assert least <= recomputed <= most
     assert_close(results, expected_pass(toys("moe")))
-
-
-def with_no_room(recipe):
-    from mcore_rl.trainer import recompute
-
-    recompute.free_bytes = lambda device: 0
-    return results_of(build(recipe), SAMPLES)
 
 
 @pytest.mark.full
@@ -63,15 +57,17 @@ def with_no_room(recipe):
     ],
 )
 def test_inputs_that_are_made_again_change_no_gradient(toys, toy, layout):
-    assert_close(on_ranks(with_no_room, toys(toy), f"{layout} train.recompute=auto"), expected_pass(toys(toy)))
+    results, _ = on_ranks(with_room, toys(toy), f"{layout} train.recompute=auto", 0)
+    assert_close(results, expected_pass(toys(toy)))
 
 
 def offloaded_inputs(recipe):
     """Counts the hidden states that a pass over one sample sends to the host. Also returns a batch's results."""
-    from mcore_rl.trainer import passes
+    from mcore_rl.trainer import passes, recompute
 
-    results, sent = with_no_room(recipe), []
-    trainer = build(recipe)
+    recompute.free_bytes = lambda device: 0
+    trainer, sent = build(recipe), []
+    results = results_of(trainer, SAMPLES)
 
     def count(tensor):
         sent.append(tensor.shape[1:] == (1, trainer.model.hidden_size))
