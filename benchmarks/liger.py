@@ -54,3 +54,17 @@ class Liger:
 
     def _convolve(self, x: torch.Tensor, weight: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
         return causal_conv1d(x.mT, weight, activation="silu", cu_seqlens=self._bounds)[0].mT
+
+
+class Peft(Liger):
+    """With PEFT's LoRA of rank 16 in bf16. It recomputes --recomputed layers, which should be the fewest that fit."""
+
+    def _build(self, config: dict[str, Any], options: Namespace) -> None:
+        from peft import LoraConfig, get_peft_model
+
+        super()._build(config, options)
+        self.model.gradient_checkpointing_enable({"use_reentrant": False})
+        for layer in self.model.model.layers[options.recomputed :]:
+            layer.gradient_checkpointing = False
+        adapters = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
+        get_peft_model(self.model, adapters, autocast_adapter_dtype=False)  # it changes the model in place

@@ -14,18 +14,23 @@ BEGAN = time.perf_counter()
 CONTENDERS = {
     "ours": "ours.Ours",
     "megatron": "stock_megatron.Packed",
+    "megatron-fp8": "stock_megatron.Fp8",
     "bshd": "stock_megatron.Bshd",
     "liger": "liger.Liger",
+    "peft": "liger.Peft",
     "megatron-hybrid": "megatron_hybrids.Hybrids",
     "transformers": "transformers_hybrids.Hybrids",
 }
 
 
 def measure(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
-    from benchmarks.timing import GPU, compiled_kernels, held_gib, peak_gib, profile, seconds
+    from benchmarks.one_share import pretend_ranks
+    from benchmarks.timing import GPU, compiled_kernels, held_gib, pcie_seconds, peak_gib, profile, seconds
     from benchmarks.workload import LENGTHS, config_of, fresh_lengths, samples_of
     from mcore_rl.bridges.families import read_architecture
 
+    if options.share > 1:
+        pretend_ranks(options.share)
     config = config_of(options.shape) | json.loads(options.config)
     module, name = CONTENDERS[options.contender].split(".")
     contender = getattr(import_module(f"benchmarks.{module}"), name)(folder, config, options)
@@ -39,12 +44,16 @@ def measure(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
     figures |= {
         "tokens_per_s": sum(lengths) / median(passes),
         "spread": (max(passes) - min(passes)) / median(passes),
-        "tflops": read_architecture(config).flops(lengths) / median(passes) / 1e12,
+        "tflops": read_architecture(config).flops(lengths) / options.share / median(passes) / 1e12,
         "activations_gib": peak_gib() - held,
     }
     if not options.no_step:  # a peer's optimizer is made only now, as its state may leave no room for a pass
         step = contender.make_optimizer()
-        figures["with_optimizer"] = sum(lengths) / (median(passes) + min(seconds(step), seconds(step)))
+        figures["step_s"] = min(seconds(step), seconds(step))
+        figures["with_optimizer"] = sum(lengths) / (median(passes) + figures["step_s"])
+        if GPU and "train.optimizer_on_host=true" in options.overrides:
+            state = contender.trainer.optimizer.state().values()
+            figures["pcie_limit_s"] = pcie_seconds(sum(tensor.nbytes for tensor in state))
     figures["peak_gib"] = peak_gib()
     if options.variations:
         half = partial(contender.forward_backward, make(lengths, supervised=0.5))
@@ -70,6 +79,8 @@ def main() -> None:
     parser.add_argument(
         "--variations", type=int, default=0, metavar="N", help="also half supervised, and N new batches"
     )
+    parser.add_argument("--share", type=int, default=1, metavar="TP", help="one rank's share, without communication")
+    parser.add_argument("--recomputed", type=int, default=32, metavar="LAYERS", help="for peft")
     parser.add_argument("--no-step", action="store_true", help="leave the optimizer out")
     parser.add_argument("--config", default="{}", metavar="JSON", help="changes to the shape")
     parser.add_argument("--profile", action="store_true")

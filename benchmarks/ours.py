@@ -18,6 +18,7 @@ class Ours:
         from mcore_rl.trainer import Trainer
 
         recipe = load_recipe(None, [f"train.tokens_per_microbatch={options.pack}", *options.overrides])
+        recipe.parallel.tp = options.share
         if not options.no_step:
             self.trainer = Trainer(recipe, RandomSource(folder, config))
             return

@@ -45,8 +45,13 @@ class Packed:
     options: dict[str, Any] = {"cross_entropy_fusion_impl": "te"}  # noqa: RUF012
 
     def __init__(self, folder: Path, config: dict[str, Any], options: Namespace) -> None:
-        world.join()
-        parallel_state.initialize_model_parallel(create_gloo_process_groups=False)
+        if options.share == 1:
+            world.join()
+        parallel_state.initialize_model_parallel(options.share, create_gloo_process_groups=False)
+        self.options = self.options | {
+            "tensor_model_parallel_size": options.share,
+            "sequence_parallel": options.share > 1,
+        }
         tensor_parallel.model_parallel_cuda_manual_seed(0)
         weight_gradients.apply(embedding=False)  # in place of Apex, for its output layer
         self.pack, model = options.pack, self._build(config)
@@ -90,8 +95,20 @@ class Packed:
     def _batches(self, samples: list[Sample]) -> list[tuple[torch.Tensor, Any]]:
         return [
             (tokens, PackedSeqParams("thd", bounds, bounds, max_seqlen_q=longest, max_seqlen_kv=longest))
-            for tokens, bounds, longest in packed(samples, self.pack)
+            for tokens, bounds, longest in packed(
+                samples, self.pack, multiple=16 * self.model.config.tensor_model_parallel_size
+            )
         ]
+
+
+class Fp8(Packed):
+    """Scaled by each tensor's recent values, with the weights kept in FP8 between micro-batches: its fastest recipe."""
+
+    options = Packed.options | {"fp8": "hybrid", "fp8_recipe": "delayed", "fp8_amax_history_len": 16}
+
+    def forward_backward(self, samples: list[Sample]) -> float:
+        self.model.module.set_is_first_microbatch()
+        return super().forward_backward(samples)
 
 
 class Bshd(Packed):

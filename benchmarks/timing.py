@@ -20,6 +20,20 @@ def seconds(work: Callable[[], Any]) -> float:
     return time.perf_counter() - began
 
 
+def pcie_seconds(size: int) -> float:
+    """The time for that many bytes to reach the GPU while as many leave it, at the best of three trials of 4 GiB."""
+    piece, streams = 1 << 30, (torch.cuda.Stream(), torch.cuda.Stream())
+    host = [torch.zeros(piece, dtype=torch.uint8, pin_memory=True) for _ in streams]
+    device = [tensor.cuda() for tensor in host]
+
+    def both_ways() -> None:
+        for stream, source, target in [(streams[0], host[0], device[0]), (streams[1], device[1], host[1])] * 4:
+            with torch.cuda.stream(stream):
+                target.copy_(source, non_blocking=True)
+
+    return min(seconds(both_ways) for _ in range(3)) * size / (4 * piece)
+
+
 def held_gib() -> float:
     """What is allocated now, from which the peak is counted anew."""
     if GPU:

@@ -26,6 +26,7 @@ SHAPES: dict[str, tuple[tuple[int, ...], dict[str, Any]]] = {
     "9B-8-layers": ((8, 4096, 16, 4, 32), {"intermediate_size": 12288, "tied": False}),
     "9B": ((32, 4096, 16, 4, 32), {"intermediate_size": 12288, "tied": False}),
     "27B-4-layers": ((4, 5120, 24, 4, 48), {"intermediate_size": 17408, "tied": False}),
+    "27B-16-layers": ((16, 5120, 24, 4, 48), {"intermediate_size": 17408, "tied": False}),
     "35B-A3B-4-layers": (
         (4, 2048, 16, 2, 32),
         _EXPERTS | {"shared_expert_intermediate_size": 512, "moe": True, "tied": False},
@@ -70,12 +71,16 @@ def samples_of(lengths: list[int], vocab_size: int, supervised: float = 1.0, see
     return [Sample(draw.integers(vocab_size, size=n), np.arange(n) > int(n * (1 - supervised))) for n in lengths]
 
 
-def packed(samples: list[Sample], size: int) -> list[tuple[torch.Tensor, torch.Tensor, int]]:
-    """For a peer, the packs that the Trainer would make: tokens [1, T], boundaries, and the longest sample."""
+def packed(samples: list[Sample], size: int, multiple: int = 1) -> list[tuple[torch.Tensor, torch.Tensor, int]]:
+    """For a peer, the packs that the Trainer would make: tokens [1, T], boundaries, and the longest sample.
+
+    Where T has to be a multiple, the last sample is cut, in the peer's favour.
+    """
     batches = []
     for members in pack([len(sample) for sample in samples], size)[0]:
         lengths = [len(samples[index]) for index in members]
-        tokens = torch.from_numpy(np.concatenate([samples[index].tokens for index in members]))
+        lengths[-1] -= sum(lengths) % multiple
+        tokens = torch.from_numpy(np.concatenate([samples[index].tokens for index in members]))[: sum(lengths)]
         batches.append((tokens[None].cuda(), torch.tensor([0, *lengths]).cumsum(0).int().cuda(), max(lengths)))
     return batches
 

@@ -36,7 +36,16 @@ def check_delta_rule(capability: tuple[int, int], triton: str, has_tilelang: boo
         )
 
 
-def describe_kernels(model: Architecture, device: torch.device, dtype: torch.dtype, layout: str) -> str:
+def check_device(backend: str, fp8: bool, device: torch.device) -> None:
+    if backend == "te" and device.type != "cuda":
+        raise UserError("model.backend=te needs a GPU. Use native: checkpoints are the same.")
+    if fp8 and backend == "native" and (device.type != "cuda" or torch.cuda.get_device_capability(device) != (9, 0)):
+        raise UserError("model.fp8 needs a Hopper GPU, or model.backend=te. Checkpoints are the same without it.")
+
+
+def describe_kernels(
+    model: Architecture, device: torch.device, dtype: torch.dtype, layout: str, fp8: bool = False
+) -> str:
     if device.type != "cuda":
         return "Kernels: the torch references, as there is no GPU."
     if dtype != torch.bfloat16:
@@ -60,5 +69,7 @@ def describe_kernels(model: Architecture, device: torch.device, dtype: torch.dty
         chosen["experts"] = "grouped matrix products"
     chosen["norms, gates and head"] = "Triton"
     if on_hopper:
-        chosen["fused products, without TP"] = "QuACK"
+        chosen["fused products"] = "QuACK"
+    if fp8:
+        chosen["linear layers"] = "FP8"
     return "Kernels: " + "; ".join(f"{operation}: {kernel}" for operation, kernel in chosen.items()) + "."

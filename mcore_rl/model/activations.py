@@ -63,7 +63,9 @@ class Activations:
 
     def fewest(self, tokens: int, room: float) -> Recomputed:
         """Returns the least recomputation with which a micro-batch fits into `room` bytes, or else the most."""
-        order = tuple(sorted(range(len(self.kinds)), key=lambda place: -self._sizes[place]))
+        attends = [kind in MIXERS and not mixers.MIXERS[kind].RECURRENT for kind in self.kinds]
+        # Attention comes last, since what it costs to run again grows with the sample's length.
+        order = tuple(sorted(range(len(self.kinds)), key=lambda place: (attends[place], -self._sizes[place])))
         choices = [Recomputed(order[:count]) for count in range(len(order) + 1)]
         if self.peak_bytes(tokens, choices[0]) <= room:  # the first one that is recomputed saves nothing
             return choices[0]
@@ -82,6 +84,8 @@ class Activations:
         """What a pass adds to the kept values at its peak."""
         parallel, own = self._recipe.parallel, tokens / self._recipe.parallel.cp
         logits = min(HEAD_LOGITS, own * self._model.vocab_size) / parallel.tp * self._is_last
+        if self._recipe.model.fp8 and logits:  # two copies each of their gradient and of the head, at a byte a value
+            logits = 2 * logits + self._model.vocab_size * self._model.hidden_size / parallel.tp
         return max((1 + recomputes) * (self.stream + max(self._sizes)) * own, logits) * self.width
 
     def _size(self, kind: str) -> float:

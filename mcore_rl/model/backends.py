@@ -1,7 +1,8 @@
-"""The linear layers: Megatron's own, or Transformer Engine's. Their parameters have the same names."""
+"""The linear layers: Megatron's own, those in FP8, or Transformer Engine's. Their parameters have the same names."""
 
 from typing import Any, NamedTuple
 
+import torch
 from megatron.core import parallel_state
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 
@@ -27,9 +28,28 @@ def _options(config: Any) -> dict[str, Any]:
     return options | {"skip_bias_add": True, "tp_group": parallel_state.get_tensor_model_parallel_group()}
 
 
-def linears(backend: str) -> Linears:
+class InFp8:
+    """Takes the place of the product inside one of Megatron's layers."""
+
+    tp_group: Any
+
+    def _forward_impl(
+        self, input: torch.Tensor, weight: torch.Tensor, sequence_parallel: bool, allreduce_dgrad: bool, **_: Any
+    ) -> torch.Tensor:
+        from mcore_rl.kernels.hopper.linear import Project, Setting
+
+        tp = self.tp_group if sequence_parallel or allreduce_dgrad else None
+        return Project.apply(input, weight, Setting(tp, sequence_parallel, fp8=True))
+
+
+NATIVE = Linears(NormLinear, ColumnParallelLinear, RowParallelLinear)
+FP8 = Linears(*(type(f"Fp8{kind.__name__}", (InFp8, kind), {}) for kind in NATIVE))
+
+
+def linears(backend: str, fp8: bool = False) -> Linears:
+    """Transformer Engine learns of FP8 from the config."""
     if backend == "native":
-        return Linears(NormLinear, ColumnParallelLinear, RowParallelLinear)
+        return FP8 if fp8 else NATIVE
     from megatron.core.extensions import transformer_engine as te
 
     return Linears(te.TELayerNormColumnParallelLinear, te.TEColumnParallelLinear, te.TERowParallelLinear)

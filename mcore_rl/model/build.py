@@ -95,7 +95,7 @@ def megatron_config(
 
 
 def build_chunks(
-    model: Architecture, parallel: ParallelConfig, config: TransformerConfig, backend: str = "native"
+    model: Architecture, parallel: ParallelConfig, config: TransformerConfig, backend: str = "native", fp8: bool = False
 ) -> list[HybridModel]:
     """This rank's parts of the model, unfilled: one, or one for each interleaved chunk."""
     weight_gradients.apply()
@@ -105,7 +105,7 @@ def build_chunks(
     for stage in range(parallel.vpp) if parallel.vpp > 1 else [None]:
         chunk = HybridModel(
             config,
-            _stack_spec(model, linears(backend)),
+            _stack_spec(model, linears(backend, fp8)),
             vocab_size=-(-model.vocab_size // parallel.tp) * parallel.tp,
             max_sequence_length=model.rope.max_positions,
             hybrid_layer_pattern=pattern,
@@ -119,7 +119,7 @@ def build_chunks(
         if chunk.pre_process and (factor := model.multipliers.embedding) != 1:
             chunk.embedding.register_forward_hook(lambda _module, _tokens, embedded, by=factor: embedded * by)
         if chunk.post_process:
-            chunk.output_layer = Head(chunk.output_layer, model.vocab_size)
+            chunk.output_layer = Head(chunk.output_layer, model.vocab_size, fp8 and backend == "native")
         for weight in chunk.parameters():
             weight.zero_out_wgrad = False  # embedding and head both add to a tied weight's buffer themselves
         chunks.append(chunk.to(torch.cuda.current_device()))

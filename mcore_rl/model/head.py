@@ -35,11 +35,11 @@ class HeadTask:
 
 
 class Head(torch.nn.Module):
-    def __init__(self, stock: Any, vocab_size: int) -> None:
+    def __init__(self, stock: Any, vocab_size: int, fp8: bool = False) -> None:
         """Takes the place of Megatron's output layer, and its weight, which is None when tied on one stage."""
         super().__init__()
         self.weight, self.tp, self.sequence_parallel = stock.weight, stock.tp_group, stock.sequence_parallel
-        self.first_row = self.tp.rank() * stock.output_size_per_partition
+        self.first_row, self.fp8 = self.tp.rank() * stock.output_size_per_partition, fp8
         self.rows = min(stock.output_size_per_partition, vocab_size - self.first_row)  # the rest is TP's padding
 
     def forward(self, hidden: torch.Tensor, tied: torch.Tensor | None, task: HeadTask) -> tuple[torch.Tensor, Scores]:
@@ -63,18 +63,27 @@ class Head(torch.nn.Module):
         logprobs, entropy = torch.empty(2, len(hidden), device=hidden.device)
         grad_hidden = torch.empty_like(hidden)
         form = Powers if self.tp.size() == 1 and Powers.applies(rows) else partial(Logits, combine=self._combine)
+        in_fp8 = None
+        if self.fp8 and task.gradient and form is Powers:
+            from mcore_rl.kernels.hopper.fp8_head import Fp8Gradients
+
+            in_fp8 = Fp8Gradients(rows)
 
         def make(chunk: slice) -> Logits | Powers:
             return form(hidden[chunk], rows, targets[chunk], task.temperature)
 
         def backward(chunk: slice, logits: Logits | Powers, *grad_scores: Any) -> None:
             inputs, (grad_logits, factors) = hidden[chunk], logits.gradient(*grad_scores)
+            total = weight.main_grad[: self.rows] if weight.requires_grad else None
+            if in_fp8 and factors is not None:
+                in_fp8(inputs, targets[chunk], grad_logits, factors, grad_hidden[chunk], total)
+                return
             torch.mm(grad_logits, rows, out=grad_hidden[chunk])
             if factors is not None:
                 grad_hidden[chunk].mul_(factors)
                 inputs = torch.mul(inputs, factors, out=torch.empty_like(inputs))
-            if weight.requires_grad:
-                logits.add_weight_gradient(inputs, grad_logits, weight.main_grad[: self.rows])
+            if total is not None:
+                logits.add_weight_gradient(inputs, grad_logits, total)
 
         for chunk in chunks:
             logits = make(chunk)

@@ -79,11 +79,23 @@ class Adapters(torch.nn.Module):
 
     def forward(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         """`y` is what the linear layer made of `x`."""
+        a, b = self._factors()
+        low = self._exchange(F.linear(x, a))
+        return torch.addmm(y.squeeze(1), low.squeeze(1), b.T, alpha=self.scale).unsqueeze(1)
+
+    def for_merging(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns a and b whose product is added to this rank's weight. Their rank is padded to a multiple of 8."""
+        a, b = self._factors()
+        if not self.config.sequence_parallel:  # every rank then has a part of the whole factor's gradient
+            summed = tensor_parallel.copy_to_tensor_model_parallel_region(a if self.splits_rows else b, group=self.tp)
+            a, b = (summed, b) if self.splits_rows else (a, summed)
+        spare = -len(a) % 8
+        return F.pad(a, (0, 0, 0, spare)).contiguous(), F.pad(b * self.scale, (0, spare))
+
+    def _factors(self) -> tuple[torch.Tensor, torch.Tensor]:
         factors: list[torch.Tensor] = list(self.parameters())
         a, b = torch.cat(factors[::2]), F.pad(torch.block_diag(*factors[1::2]), (0, 0, 0, 1))
-        low = self._exchange(F.linear(x, a if self.splits_rows else share(a.T, self.tp).T))
-        b = b.index_select(0, self.rows)
-        return torch.addmm(y.squeeze(1), low.squeeze(1), b.T, alpha=self.scale).unsqueeze(1)
+        return a if self.splits_rows else share(a.T, self.tp).T, b.index_select(0, self.rows)
 
     def _exchange(self, low: torch.Tensor) -> torch.Tensor:
         """What the linear layer does with its input, or with its output."""

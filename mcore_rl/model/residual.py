@@ -1,12 +1,16 @@
 """Blocks that add their own input to their output, which on Hopper lets the addition run inside other kernels."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from mcore_rl.kernels.choice import hopper
+from mcore_rl.model.backends import InFp8
 from mcore_rl.model.layers import Mlp, NormLinear, scaled
+
+if TYPE_CHECKING:
+    from mcore_rl.kernels.hopper.linear import Setting
 
 
 def already_summed(*_: Any) -> Callable[..., torch.Tensor]:
@@ -27,8 +31,10 @@ def around(
         return x.add(last(mix(first(x)[0].squeeze(1)).unsqueeze(1))[0], alpha=scale)
     from mcore_rl.kernels.hopper.mixer import Enter, Leave
 
-    projected, x = Enter.apply(x, first.layer_norm_weight, _arrived(first), *_norm_settings(first))
-    return Leave.apply(scaled(mix(projected.squeeze(1)), scale), _arrived(last), x)
+    setting = _setting(first)
+    weights = first.layer_norm_weight, _arrived(first).weight
+    projected, x = Enter.apply(x, *weights, *_norm_settings(first), setting, *_adapter(first))
+    return Leave.apply(scaled(mix(projected.squeeze(1)), scale), _arrived(last).weight, x, setting, *_adapter(last))
 
 
 class MlpBlock(Mlp):
@@ -42,24 +48,42 @@ class MlpBlock(Mlp):
 
     def forward(self, hidden_states: torch.Tensor, **_: Any) -> tuple[torch.Tensor, None]:
         up, down = self.linear_fc1, self.linear_fc2
-        if not (self.scale == 1 and _fused(up, down, hidden_states)):
+        has_kernel = self.scale == 1 and (self.config.gated_linear_unit or not isinstance(up, InFp8))
+        if not (has_kernel and _fused(up, down, hidden_states)):
             return hidden_states.add(super().forward(hidden_states)[0], alpha=self.scale), None
         from mcore_rl.kernels.hopper.mlp import FusedMlp
 
-        weights = up.layer_norm_weight, _arrived(up), _arrived(down)
-        return FusedMlp.apply(hidden_states, *weights, *_norm_settings(up)), None
+        weights = up.layer_norm_weight, _arrived(up).weight, _arrived(down).weight
+        others = *_norm_settings(up), _setting(up), *_adapter(up), *_adapter(down)
+        return FusedMlp.apply(hidden_states, *weights, *others), None
 
 
 def _fused(first: Any, last: Any, x: torch.Tensor) -> bool:
-    """Not under TP, LoRA or Transformer Engine, which all act in the linear layers' own `forward`."""
-    plain = isinstance(first, NormLinear) and first.tp_group.size() == 1 and hasattr(first.weight, "main_grad")
-    return plain and hopper(x) and all(size % 8 == 0 for size in (*first.weight.shape, *last.weight.shape))
+    """Transformer Engine acts in the linear layers' own `forward`. So do adapters in FP8, which need bf16 inputs."""
+    if not (isinstance(first, NormLinear) and hopper(x)):
+        return False
+    lacks_buffer = first.weight.requires_grad and torch.is_grad_enabled() and not hasattr(first.weight, "main_grad")
+    adapted_fp8 = isinstance(first, InFp8) and (hasattr(first, "lora") or hasattr(last, "lora"))
+    return not (lacks_buffer or adapted_fp8 or any(size % 8 for size in (*first.weight.shape, *last.weight.shape)))
 
 
-def _arrived(linear: Any) -> torch.Tensor:
-    for hook in linear._forward_pre_hooks.values():  # DDP's, which waits for the updated weight
-        hook(linear, ())
-    return linear.weight
+def _setting(first: Any) -> "Setting":
+    from mcore_rl.kernels.hopper.linear import Setting
+
+    # A block that builds its graph during a backward pass is being recomputed, and each checkpoint holds one block.
+    runs_again = torch.is_grad_enabled() and torch._C._current_graph_task_id() >= 0
+    tp = first.tp_group if first.tp_group.size() > 1 else None
+    return Setting(tp, first.sequence_parallel, isinstance(first, InFp8), not runs_again)
+
+
+def _adapter(linear: Any) -> tuple[torch.Tensor | None, ...]:
+    return _arrived(linear.lora).for_merging() if hasattr(linear, "lora") and linear.lora.enabled else (None, None)
+
+
+def _arrived(module: Any) -> Any:
+    for hook in module._forward_pre_hooks.values():  # DDP's, which waits for the updated weight
+        hook(module, ())
+    return module
 
 
 def _norm_settings(linear: Any) -> tuple[float, bool]:

@@ -25,8 +25,8 @@ def check_values(recipe: Recipe) -> None:
     betas = recipe.train.betas
     if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
         raise UserError(f"train.betas is {betas}, but must be two numbers from 0 to below 1, such as [0.9, 0.999].")
-    if recipe.model.fp8 and (recipe.model.backend, recipe.model.dtype) != ("te", "bfloat16"):
-        raise UserError("model.fp8 needs model.backend=te and model.dtype=bfloat16.")
+    if recipe.model.fp8 and recipe.model.dtype != "bfloat16":
+        raise UserError("model.fp8 needs model.dtype=bfloat16.")
     if recipe.model.backend == "te" and (recipe.parallel.fsdp or recipe.train.recompute == "auto"):
         raise UserError("parallel.fsdp and train.recompute=auto need model.backend=native.")
     if recipe.model.backend == "te" and not find_spec("transformer_engine"):

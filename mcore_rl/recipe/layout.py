@@ -40,18 +40,19 @@ def world_size(parallel: ParallelConfig) -> int:
     return parallel.tp * parallel.pp * parallel.cp * (parallel.dp or 1)
 
 
-def check_fp8(tp: int, model: Architecture) -> None:
-    """FP8 products need both sides of each rank's weight to be multiples of 16."""
+def check_fp8(tp: int, model: Architecture, backend: str = "te") -> None:
+    """FP8 products need each rank's weight to have aligned sides. Ours pad the FP8 copies, and so need less."""
+    multiple = 16 if backend == "te" else 8
     linear = [rule for rule in family_of(model.model_type).rules(model) if rule.parameter.startswith("decoder.")]
     linear = [rule for rule in linear if rule.split and not rule.experts and len(rule.shard_shape(1)) == 2]
 
     def misfits(ranks: int) -> list[Rule]:
-        return [rule for rule in linear if any(size % 16 for size in rule.shard_shape(ranks))]
+        return [rule for rule in linear if any(size % multiple for size in rule.shard_shape(ranks))]
 
     if wrong := misfits(tp):
         fitting = " or ".join(str(ranks) for ranks in (1, 2, 4, 8) if not misfits(ranks))
         raise UserError(
-            f"model.fp8 needs weights whose sides are multiples of 16, but at parallel.tp={tp} a rank's "
+            f"model.fp8 needs weights whose sides are multiples of {multiple}, but at parallel.tp={tp} a rank's "
             f"{wrong[0].parameter} is {' x '.join(map(str, wrong[0].shard_shape(tp)))}. "
             f"Set model.fp8=false{f', or parallel.tp to {fitting}' * bool(fitting)}."
         )

@@ -51,7 +51,7 @@ def read_inputs[D: Dataset](
 def checked_for_training(recipe: Recipe, source: Source, devices: int | None) -> Recipe:
     recipe = replace(recipe, parallel=resolve_layout(recipe.parallel, source.model, devices))
     if recipe.model.fp8:
-        check_fp8(recipe.parallel.tp, source.model)
+        check_fp8(recipe.parallel.tp, source.model, recipe.model.backend)
     if recipe.train.freeze_router and not source.model.moe:
         raise UserError("train.freeze_router is set, but the model has no router.")
     if recipe.train.router_aux_loss and not source.model.moe:

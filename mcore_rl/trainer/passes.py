@@ -34,7 +34,8 @@ class Passes:
     def __init__(self, trainer: "Trainer", chunks: list[Any], padded: bool) -> None:
         self._trainer, self._chunks, self._micro_batches = trainer, chunks, 0
         recipe = self._recipe = trainer.recipe
-        sizes = recipe.train.tokens_per_microbatch, padded, trainer.device, 16 if recipe.model.fp8 else 1
+        multiple = 16 if recipe.model.fp8 and recipe.model.backend == "te" else 1
+        sizes = recipe.train.tokens_per_microbatch, padded, trainer.device, multiple
         self.batcher = Batcher(trainer.model, trainer.parallel, *sizes, recipe.train)
         self._add_up, self._recomputation = NamedSums(), None
         if recompute.is_ours(recipe):

@@ -22,8 +22,7 @@ from mcore_rl.data.sample import Sample
 from mcore_rl.distributed import world
 from mcore_rl.distributed.devices import keep_launch_order
 from mcore_rl.distributed.interrupt import Interrupt
-from mcore_rl.errors import UserError
-from mcore_rl.kernels.choice import describe_kernels
+from mcore_rl.kernels.choice import check_device, describe_kernels
 from mcore_rl.model.additions import choose_lora
 from mcore_rl.model.build import build_chunks, megatron_config
 from mcore_rl.model.lora import add_adapters, switched_off
@@ -77,17 +76,17 @@ class Trainer:
         self.model, self.dtype = self.source.model, getattr(torch, recipe.model.dtype)
         self.parallel = world.layout_for_ranks(recipe.parallel, self.model, dist.get_world_size())
         if recipe.model.fp8:
-            check_fp8(self.parallel.tp, self.model)
+            check_fp8(self.parallel.tp, self.model, recipe.model.backend)
         self._start_megatron()
 
-        if recipe.model.backend == "te" and self.device.type != "cuda":
-            raise UserError("model.backend=te needs a GPU. Use native: checkpoints are the same.")
+        backend, fp8 = recipe.model.backend, recipe.model.fp8
+        check_device(backend, fp8, self.device)
         layout = packed_batches.apply(recipe.data.layout, self.device)
-        self.kernels = describe_kernels(self.model, self.device, self.dtype, layout)
+        self.kernels = describe_kernels(self.model, self.device, self.dtype, layout, fp8)
 
         by_megatron = "none" if recompute.is_ours(recipe) else recipe.train.recompute
-        config = megatron_config(self.model, self.parallel, self.dtype, by_megatron, recipe.model.fp8)
-        chunks = build_chunks(self.model, self.parallel, config, recipe.model.backend)
+        config = megatron_config(self.model, self.parallel, self.dtype, by_megatron, fp8 and backend == "te")
+        chunks = build_chunks(self.model, self.parallel, config, backend, fp8)
         self.vision = VisionInputs(recipe, self.source, self.device, self.parallel.sp and self.parallel.tp > 1)
         self.vision.attach(chunks[0])
         self.lora = choose_lora(recipe.lora, self.source.rules)

@@ -18,11 +18,13 @@ from mcore_rl.data.images import ImageReader, expand
 from mcore_rl.data.sample import Sample
 from mcore_rl.recipe import Recipe
 from mcore_rl.utils.logs import log
-from mcore_rl.verify.reference import load_reference, plain_tensors, reference_backward
+from mcore_rl.verify.reference import load_reference, plain_tensors, reference_backward, round_as_fp8
 
 FP32_TOLERANCE = 5e-4
 BF16_MARGIN = 3.0
 """In bf16, how many times transformers' own error is allowed."""
+FP8_MARGIN = 1.5
+"""In FP8, how many times the error of transformers with the same rounding."""
 LOOSEST_TOLERANCE = 0.5
 """A gradient that is halved or left out is off by 0.5 or 1, so a looser bound shows nothing."""
 LOGPROBS = "log-probabilities"
@@ -95,6 +97,8 @@ def verify_on_rank(recipe: Recipe, layers: int | None = None) -> list[Finding]:
 
     def reference(dtype: torch.dtype) -> dict[str, torch.Tensor]:
         model = load_reference(Path(recipe.model.path), dtype, layers).to(trainer.device)
+        if recipe.model.fp8 and dtype == torch.bfloat16:
+            round_as_fp8(model)
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             results = {LOGPROBS: reference_backward(model, samples)} | plain_tensors(model, True, vision)
         return {name: tensor.cpu() for name, tensor in results.items()}
@@ -107,8 +111,8 @@ def verify_on_rank(recipe: Recipe, layers: int | None = None) -> list[Finding]:
         rounding: dict[str, float] = defaultdict(lambda: 2.0**-9)
         for name, error in errors(reference(torch.bfloat16), exact, 2).items():
             rounding[_kind(name)] = max(rounding[_kind(name)], error)
-        found = errors(ours, exact, 2).items()
-        findings = [Finding(name, error, BF16_MARGIN * rounding[_kind(name)]) for name, error in found]
+        found, margin = errors(ours, exact, 2).items(), FP8_MARGIN if recipe.model.fp8 else BF16_MARGIN
+        findings = [Finding(name, error, margin * rounding[_kind(name)]) for name, error in found]
     return sorted(findings, key=lambda finding: -finding.excess)
 
 

@@ -30,6 +30,24 @@ def load_reference(folder: Path, dtype: torch.dtype = torch.float32, layers: int
     return model
 
 
+def round_as_fp8(model: Any) -> None:
+    """Rounds the weights, inputs and output gradients of the decoder's linear layers to E4M3, scaled by rows."""
+
+    def rounded(x: torch.Tensor) -> torch.Tensor:
+        values = x.detach().float()
+        scales = values.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 448
+        return x + ((values / scales).to(torch.float8_e4m3fn).float() * scales - values).to(x.dtype)
+
+    def round_gradient(_module: Any, _inputs: Any, output: torch.Tensor) -> None:
+        output.register_hook(rounded)
+
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear) and ".layers." in name:
+            module.weight.data = rounded(module.weight.data)
+            module.register_forward_pre_hook(lambda _module, inputs: rounded(inputs[0]))
+            module.register_forward_hook(round_gradient)
+
+
 def reference_logits(model: Any, sample: Sample) -> torch.Tensor:
     """[targets, vocabulary], in fp32."""
     tokens = torch.tensor(sample.tokens, device=model.device)

@@ -124,3 +124,84 @@ def test_experts_add_their_gradients_to_ddps_buffer(outputs, inputs):
     products.grouped_linear(x, weight, torch.tensor(counts)).backward(grad_y)
     expected = [1 + a.double().T @ b.double() for a, b in zip(grad_y.split(counts), x.split(counts), strict=True)]
     torch.testing.assert_close(weight.main_grad.double(), torch.stack(expected), rtol=1e-4, atol=1e-3)
+
+
+def relative_error(tuned, reference):
+    return (tuned.float() - reference).norm() / reference.norm()
+
+
+def blocks(x, scale, first, last, setting, *adapters):
+    """A mixer's projections around SwiGLU, and the MLP block, are the same function."""
+    from mcore_rl.kernels.hopper.mixer import Enter, Leave
+    from mcore_rl.kernels.hopper.mlp import FusedMlp
+
+    yield FusedMlp.apply(x, scale, first, last, 1e-6, True, setting, *adapters)
+    projected, residual = Enter.apply(x, scale, first, 1e-6, True, setting, *adapters[:2])
+    yield Leave.apply(swiglu.swiglu(projected.squeeze(1)), last, residual, setting, *adapters[2:])
+
+
+def block_reference(x, scale, first, last):
+    return x + F.linear(swiglu.reference(F.linear(norm.reference(x, scale, 1e-6, True), first)), last)
+
+
+@hopper
+@pytest.mark.parametrize(("tokens", "hidden", "width"), [(1, 256, 512), (333, 72, 200), (4001, 1024, 3592)])
+def test_the_blocks_in_fp8(tokens, hidden, width):
+    """Each product is off by about 4%. The tokens' gradients span six orders of magnitude."""
+    from mcore_rl.kernels.hopper.linear import Setting
+
+    inputs = random(tokens, 1, hidden), random(hidden) / 4, random(2 * width, hidden) / 16, random(hidden, width) / 16
+    direction = (random(tokens, 1, hidden) * 1e-6 ** torch.rand(tokens, 1, 1, device="cuda")).bfloat16()
+    expected = block_reference(*(leaves := [tensor.float().requires_grad_() for tensor in inputs]))
+    gradients = torch.autograd.grad(expected, leaves, direction.float())
+
+    x, scale, first, last = (tensor.requires_grad_() for tensor in inputs)
+    for y in blocks(x, scale, first, last, Setting(fp8=True)):
+        first.main_grad, last.main_grad = (gradient.clone() for gradient in gradients[2:])
+        grad_x, grad_scale = torch.autograd.grad(y, (x, scale), direction)
+        ours = y, grad_x, grad_scale, first.main_grad - gradients[2], last.main_grad - gradients[3]
+        assert max(map(relative_error, ours, (expected, *gradients))) < 0.1
+        assert max(map(relative_error, grad_x, gradients[0])) < 0.15
+
+
+@hopper
+def test_the_blocks_with_adapters():
+    from mcore_rl.kernels.hopper.linear import PLAIN
+
+    x, scale, first, last = random(333, 1, 256), random(256) / 4, random(1024, 256) / 16, random(256, 512) / 16
+    inputs = x, random(24, 256) / 8, random(1024, 24) / 8, random(8, 512) / 8, random(256, 8) / 8
+    wide, a, b, c, d = leaves = [tensor.float().requires_grad_() for tensor in inputs]
+    expected, direction = block_reference(wide, scale, first + b @ a, last + d @ c), random(*x.shape)
+    gradients = torch.autograd.grad(expected, leaves, direction.float())
+
+    x, *adapters = (tensor.requires_grad_() for tensor in inputs)
+    for y in blocks(x, scale, first, last, PLAIN, *adapters):
+        for pair in zip((y, *torch.autograd.grad(y, inputs, direction)), (expected, *gradients), strict=True):
+            assert_near(*pair)
+
+
+@hopper
+@pytest.mark.parametrize("broken", [torch.nan, torch.inf])
+def test_fp8_hides_no_overflow(broken):
+    """The step is skipped only if the gradient's norm shows it."""
+    from mcore_rl.kernels.hopper.linear import Project, Setting
+
+    weight, direction = random(64, 128).requires_grad_(), random(40, 1, 64)
+    weight.main_grad, direction[7, 0, 3] = torch.zeros(64, 128, device="cuda"), broken
+    Project.apply(x := random(40, 1, 128).requires_grad_(), weight, Setting(fp8=True)).backward(direction)
+    assert not weight.main_grad.norm().isfinite() and not x.grad[7].isfinite().any()
+
+
+@hopper
+@pytest.mark.parametrize(("size", "temperature"), [(1280, 0.1), (248320, 3.0), (248320, 0.3)])
+def test_the_heads_gradients_in_fp8(size, temperature):
+    """The rows share a large mean, which cancels only if the long tail of the softmax is kept."""
+    from mcore_rl.kernels.hopper.fp8_head import Fp8Gradients
+
+    hidden, rows = random(333, 256), (random(size, 256) + random(256)) / 12
+    targets, by = torch.randint(size, (333,), device="cuda"), random(333).float()
+    leaves = hidden.float().requires_grad_(), rows.float().requires_grad_()
+    logprobs = -F.cross_entropy(F.linear(*leaves) / temperature, targets, reduction="none")
+    ours = torch.empty_like(hidden), torch.zeros(rows.shape, device="cuda")
+    Fp8Gradients(rows)(hidden, targets, *Powers(hidden, rows, targets, temperature).gradient(by, None), *ours)
+    assert max(map(relative_error, ours, torch.autograd.grad(logprobs, leaves, by))) < 0.07

@@ -21,10 +21,11 @@ from mcore_rl.kernels import (
 from mcore_rl.kernels.sections import sections
 from mcore_rl.kernels.segments import Segments
 from mcore_rl.kernels.triton import convolution as fast_convolution
+from mcore_rl.kernels.triton import fp8, powers
 from mcore_rl.kernels.triton import norm as fast_norm
-from mcore_rl.kernels.triton import powers
 from mcore_rl.kernels.triton import sampling as fast_sampling
 from mcore_rl.kernels.triton import softmax as fast_softmax
+from mcore_rl.kernels.triton import swiglu as fast_swiglu
 from mcore_rl.kernels.triton.convolution import ConvSilu
 from mcore_rl.kernels.triton.decay import DecayAndBeta
 from mcore_rl.kernels.triton.gate import SigmoidGate
@@ -312,3 +313,37 @@ def test_sampling_shows_a_nan_and_stays_within_the_vocabulary():
     tokens, logprobs = fast_sampling.sample(logits, torch.ones(3, device=DEVICE), uniform)
     assert logprobs.isnan().tolist() == [True, True, False]
     assert ((tokens >= 0) & (tokens < 5001)).all()
+
+
+rounds_to_fp8 = pytest.mark.gpu(hopper=True)  # the interpreter halves a value that rounds up to a power of two
+
+
+def restored(rows, width):
+    assert not rows.values.float()[:, width:].any()
+    return rows.values.float()[:, :width] * rows.scales[:, None]
+
+
+def assert_rounded(rows, exact):
+    """To three bits of mantissa, and as finely near zero as a scale from the row's largest value allows."""
+    allowed = exact.abs() / 16 + exact.abs().amax(1, keepdim=True) * 2e-5
+    assert ((restored(rows, exact.shape[1]) - exact).abs() <= allowed).all()
+
+
+@rounds_to_fp8
+@pytest.mark.parametrize("width", [24, 1096])
+def test_kernels_that_write_fp8(width):
+    sizes = 1e-4 ** torch.arange(3, device=DEVICE)[:, None]
+    x, weight, grad_y = (random(3, 2 * width) * sizes).requires_grad_(), random(2 * width), random(3, width)
+    assert_rounded(fp8.quantise(grad_y * sizes), grad_y * sizes)
+    assert_rounded(fast_norm.quantised(x, weight, 1e-6, True), norm.reference(x, weight, 1e-6, True))
+    assert_rounded(fast_swiglu.quantised(x), y := swiglu.reference(x))
+    assert_rounded(fast_swiglu.quantised_gradient(x, grad_y), torch.autograd.grad(y, x, grad_y)[0])
+
+
+@rounds_to_fp8
+def test_transposed_fp8_is_not_rounded_again():
+    sizes = 2.0 ** (torch.arange(131, device=DEVICE)[:, None] % 3)
+    first, second = (fp8.quantise((1 + random(131, width).abs()) * sizes) for width in (24, 136))
+    assert torch.equal(restored(fp8.transposed(second), 131)[:136], restored(second, 136).T)
+    left, right = (restored(fp8.transposed(one), 131) for one in fp8.balanced(first, second))
+    torch.testing.assert_close(left[:24] @ right[:136].T, restored(first, 24).T @ restored(second, 136))

@@ -132,13 +132,17 @@ def test_397b_does_not_fit_an_engine_of_one_node_and_gets_one_of_several(tmp_pat
     assert proposals and all("rollout.pp=4" in words for words in proposals)
 
 
-def test_fp8_is_refused_where_a_ranks_weight_is_no_multiple_of_16():
+@pytest.mark.parametrize(
+    ("backend", "tp", "message"),
+    [("te", 4, r"4120 x 5120.*parallel\.tp to 1 or 2\."), ("native", 8, r"2060 x 5120.*parallel\.tp to 1 or 2 or 4\.")],
+)
+def test_fp8_is_refused_where_a_ranks_weight_is_not_aligned(backend, tp, message):
     checks = DryRun(ConfigSource(shared("models/Qwen3.5-27B")), Cluster(8, 80 * GIB), rl=False)
-    recipe = load_recipe(None, ["parallel.tp=2"])
-    recipe.model.fp8 = True  # the recipe's own check would ask for Transformer Engine
+    recipe = load_recipe(None, [f"parallel.tp={tp // 2}", "model.fp8=true"])
+    recipe.model.backend = backend  # the recipe's own check would ask for Transformer Engine
     checks.layout(recipe)
-    recipe.parallel.tp = 4
-    with pytest.raises(UserError, match=r"4120 x 5120.*parallel\.tp to 1 or 2"):
+    recipe.parallel.tp = tp
+    with pytest.raises(UserError, match=message):
         checks.layout(recipe)
 
 

@@ -4,45 +4,57 @@ from typing import Any
 
 import torch
 
-from mcore_rl.kernels.hopper.products import FORWARD, GRAD_INPUT, add_weight_gradient, product
+from mcore_rl.kernels.hopper.linear import PLAIN, Gradients, Setting, keep, kept_by
 from mcore_rl.kernels.triton import norm
-from mcore_rl.patches.weight_gradients import already_added
 
 
 class Enter(torch.autograd.Function):
-    """The projection of the normalised x, and x itself for `Leave`."""
+    """The projection of the normalised x [T, 1, hidden], and x itself for `Leave`."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: torch.Tensor, scale: torch.Tensor, weight: torch.Tensor, eps: float, centred: bool
+        ctx: Any,
+        x: torch.Tensor,
+        scale: torch.Tensor,
+        weight: torch.Tensor,
+        eps: float,
+        centred: bool,
+        setting: Setting = PLAIN,
+        *adapter: torch.Tensor | None,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        normed = norm.forward(x, scale, None, eps, centred)
-        ctx.save_for_backward(x, normed)
-        ctx.scale, ctx.weight, ctx.settings = scale, weight, (eps, centred)
-        return product(normed, weight.T, FORWARD), x
+        ctx.linear, ctx.norm = linear, _ = setting.linear(weight, *adapter), (scale, None, eps, centred)
+        normed = linear.normalised(x, scale, eps, centred)
+        keep(ctx, x, normed)
+        return linear.forward(setting.gathering(normed)()).unsqueeze(1), x
 
     @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (x, normed), (eps, centred), (grad_projected, grad_residual) = ctx.saved_tensors, ctx.settings, gradients
-        add_weight_gradient(normed, grad_projected, ctx.weight.main_grad)
-        grad_normed = product(grad_projected, ctx.weight, GRAD_INPUT)
-        grad_x, grad_scale, _ = norm.backward(
-            x, ctx.scale, None, eps, centred, grad_normed, added=grad_residual.contiguous()
-        )
-        return grad_x, grad_scale, already_added(ctx.weight), None, None
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Gradients:
+        (x, normed), (grad_projected, grad_residual) = kept_by(ctx), gradients
+        grad_normed, (grad_weight, *adapter) = ctx.linear.column_backward(normed, ctx.linear.operand(grad_projected))
+        grad_x, grad_scale, _ = norm.backward(x, *ctx.norm, grad_normed.view(x.shape), added=grad_residual.contiguous())
+        return grad_x, grad_scale, grad_weight, None, None, None, *adapter
 
 
 class Leave(torch.autograd.Function):
     """The residual [T, 1, hidden] plus the projection of `mixed` [T, C]."""
 
     @staticmethod
-    def forward(ctx: Any, mixed: torch.Tensor, weight: torch.Tensor, residual: torch.Tensor) -> torch.Tensor:
-        ctx.save_for_backward(mixed)
-        ctx.weight = weight
-        return product(mixed.unsqueeze(1), weight.T, FORWARD, residual)
+    def forward(
+        ctx: Any,
+        mixed: torch.Tensor,
+        weight: torch.Tensor,
+        residual: torch.Tensor,
+        setting: Setting = PLAIN,
+        *adapter: torch.Tensor | None,
+    ) -> torch.Tensor:
+        ctx.linear = linear = setting.linear(weight, *adapter)
+        operand = linear.operand(mixed)
+        keep(ctx, operand)
+        return linear.row_forward(operand, residual)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (mixed,), (grad_y,) = ctx.saved_tensors, gradients
-        add_weight_gradient(mixed, grad_y, ctx.weight.main_grad)
-        return product(grad_y.squeeze(1), ctx.weight, GRAD_INPUT), already_added(ctx.weight), grad_y
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Gradients:
+        linear = ctx.linear
+        grad_y = linear.setting.gathering(linear.operand(gradients[0]))()
+        grad_weight, *adapter = linear.own_gradients(*kept_by(ctx), grad_y)
+        return linear.input_gradient(grad_y), grad_weight, gradients[0], None, *adapter

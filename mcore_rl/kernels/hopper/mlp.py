@@ -1,4 +1,4 @@
-"""A whole dense MLP block. The activation, its gradient and the residual addition run inside the products."""
+"""A whole dense MLP block, with its norm and its residual addition."""
 
 from functools import partial
 from typing import Any
@@ -6,53 +6,99 @@ from typing import Any
 import torch
 from quack.gemm_interface import gemm_act_tuned, gemm_dact_tuned, gemm_dgated_tuned, gemm_gated_tuned, gemm_tuned
 
-from mcore_rl.kernels.hopper.products import (
-    FORWARD,
-    GRAD_GATED,
-    GRAD_MLP_INPUT,
-    GRAD_MLP_WEIGHT,
-    add_weight_gradient,
-    product,
-)
-from mcore_rl.kernels.triton import norm
-from mcore_rl.patches.weight_gradients import already_added
+from mcore_rl.kernels.hopper.linear import PLAIN, Fp8Linear, Gradients, Linear, Setting, keep, kept_by
+from mcore_rl.kernels.hopper.products import FORWARD, GRAD_GATED, GRAD_MLP_INPUT, GRAD_MLP_WEIGHT
+from mcore_rl.kernels.triton import fp8, norm, swiglu
 
 
 class FusedMlp(torch.autograd.Function):
-    """With SwiGLU if `up` has two rows for each column of `down`, and otherwise with the squared ReLU.
+    """With SwiGLU if `up` has two rows for each column of `down`, and otherwise, in bf16, with the squared ReLU.
 
-    In `wide` each gate lies beside its value, whereas the weight has all gates first: that is `concat_layout`.
+    `adapters` are a and b of `up`, and then those of `down`.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, x: torch.Tensor, scale: torch.Tensor, up: torch.Tensor, down: torch.Tensor, eps: float, centred: bool
+        ctx: Any,
+        x: torch.Tensor,
+        scale: torch.Tensor,
+        up: torch.Tensor,
+        down: torch.Tensor,
+        eps: float,
+        centred: bool,
+        setting: Setting = PLAIN,
+        *adapters: torch.Tensor | None,
     ) -> torch.Tensor:
-        x = x.contiguous()
-        normed = norm.forward(x, scale, None, eps, centred).flatten(0, -2)
-        wide, active = x.new_empty(len(normed), len(up)), x.new_empty(len(normed), down.shape[1])
-        if wide.shape == active.shape:
-            gemm_act_tuned.fn(normed, up.T, wide, active, activation="relu_sq", config=FORWARD)
-        else:
-            gemm_gated_tuned.fn(normed, up.T, wide, active, config=FORWARD, concat_layout=("B",))
-        ctx.save_for_backward(x, normed, wide)
-        ctx.weights, ctx.settings = (scale, up, down), (eps, centred)
-        return product(active, down.T, FORWARD, x).view(x.shape)
+        kind = _Fp8Swiglu if setting.fp8 else _SquaredRelu if len(up) == down.shape[1] else _Swiglu
+        ctx.linears = first, last = kind(setting, up, *adapters[:2]), setting.linear(down, *adapters[2:])
+        x, ctx.norm = x.contiguous(), (scale, None, eps, centred)
+        normed = first.normalised(x, scale, eps, centred)
+        kept, active = first.activate(setting.gathering(normed)())
+        keep(ctx, x, normed, *kept)
+        return last.row_forward(active, x)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (x, normed, wide), (scale, up, down), (eps, centred) = ctx.saved_tensors, ctx.weights, ctx.settings
-        grad_y = gradients[0].contiguous().view_as(normed)
-        grad_wide, grad_normed = torch.empty_like(wide), torch.empty_like(x)
-        active = x.new_empty(len(wide), down.shape[1])
-        gated = wide.shape != active.shape
-        through = gemm_dgated_tuned.fn if gated else partial(gemm_dact_tuned.fn, activation="relu_sq")
-        through(grad_y, down, wide, grad_wide, active, dynamic_scheduler=False, config=GRAD_GATED)
-        add_weight_gradient(active, grad_y, down.main_grad)
-        rows, columns = (("B",), ("out",)) if gated else (None, None)
-        gemm_tuned.fn(grad_wide, up, grad_normed.view_as(normed), config=GRAD_MLP_INPUT, concat_layout=rows)
-        gemm_tuned.fn(
-            grad_wide.T, normed, up.main_grad, add_to_output=True, config=GRAD_MLP_WEIGHT, concat_layout=columns
-        )
-        grad_x, grad_scale, _ = norm.backward(x, scale, None, eps, centred, grad_normed, added=grad_y)
-        return grad_x, grad_scale, already_added(up), already_added(down), None, None
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Gradients:
+        (x, normed, *kept), (first, last), grad_y = kept_by(ctx), ctx.linears, gradients[0].contiguous()
+        whole = last.setting.gathering(last.operand(grad_y))()
+        grad_wide, active = first.through(last, whole, *kept)
+        grad_down, *of_down = last.own_gradients(active, whole)
+        grad_normed, (grad_up, *of_up) = first.column_backward(normed, grad_wide)
+        grad_x, grad_scale, _ = norm.backward(x, *ctx.norm, grad_normed.view(x.shape), added=grad_y)
+        return grad_x, grad_scale, grad_up, grad_down, None, None, None, *of_up, *of_down
+
+
+class _SquaredRelu(Linear):
+    """The first layer. The activation runs inside its product, and the activation's gradient inside that of `last`."""
+
+    per_output = 1
+    _activate = staticmethod(partial(gemm_act_tuned.fn, activation="relu_sq"))
+    _through = staticmethod(partial(gemm_dact_tuned.fn, activation="relu_sq"))
+    _as_input: tuple[str, ...] | None = None
+    _as_output: tuple[str, ...] | None = None
+
+    def activate(self, x: torch.Tensor) -> tuple[list[torch.Tensor], torch.Tensor]:
+        """Returns what `through` needs, and the activation."""
+        wide, active = (x.new_empty(len(x), len(self.weight) // count) for count in (1, self.per_output))
+        self._activate(x, self.matrix().T, wide, active, config=FORWARD)
+        return [wide], active
+
+    def through(self, last: Linear, grad_y: torch.Tensor, wide: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns the gradient of this layer's output, and the activation again."""
+        grad_wide, active = torch.empty_like(wide), wide.new_empty(len(wide), last.weight.shape[1])
+        self._through(grad_y, last.matrix(), wide, grad_wide, active, dynamic_scheduler=False, config=GRAD_GATED)
+        return grad_wide, active
+
+    def input_gradient(self, grad_y: torch.Tensor) -> torch.Tensor:
+        grad_x = grad_y.new_empty(len(grad_y), self.weight.shape[1])
+        gemm_tuned.fn(grad_y, self.matrix(), grad_x, config=GRAD_MLP_INPUT, concat_layout=self._as_input)
+        return grad_x
+
+    def add_weight_gradient(self, x: torch.Tensor, grad_y: torch.Tensor) -> None:
+        total = self.weight.main_grad
+        gemm_tuned.fn(grad_y.T, x, total, add_to_output=True, config=GRAD_MLP_WEIGHT, concat_layout=self._as_output)
+
+
+class _Swiglu(_SquaredRelu):
+    """In `wide` each gate lies beside its value, whereas the weight has all gates first: that is `concat_layout`."""
+
+    per_output = 2
+    _activate = staticmethod(partial(gemm_gated_tuned.fn, concat_layout=("B",)))
+    _through = staticmethod(gemm_dgated_tuned.fn)
+    _as_input, _as_output = ("B",), ("out",)
+
+    def adapter_gradients(self, x: torch.Tensor, grad_y: torch.Tensor, b: torch.Tensor) -> Gradients:
+        grad_a, grad_b = super().adapter_gradients(x, grad_y, torch.stack(b.chunk(2), 1).flatten(0, 1))
+        assert grad_b is not None
+        return grad_a, torch.cat([grad_b[::2], grad_b[1::2]])
+
+
+class _Fp8Swiglu(Fp8Linear):
+    """A row's scale needs the whole row, so the activation has kernels of its own, which write FP8."""
+
+    def activate(self, x: fp8.Rows) -> tuple[list[Any], fp8.Rows]:
+        active = swiglu.quantised(wide := self.forward(x))
+        return [wide, active], active
+
+    def through(self, last: Linear, grad_y: fp8.Rows, wide: torch.Tensor, active: fp8.Rows) -> tuple[fp8.Rows, ...]:
+        return swiglu.quantised_gradient(wide, last.input_gradient(grad_y)), active

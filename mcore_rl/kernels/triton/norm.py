@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from mcore_rl.kernels.triton.fp8 import Rows, row_blocks, store_row
 from mcore_rl.kernels.triton.tiles import dense_heads, reported, sigmoid, silu_and_slope, total_of
 
 PLAIN = (396, 4096, 8, 3)
@@ -36,6 +37,14 @@ def _forward(
         gate = _rows(G, rows, columns, inside, H, g_token, g_head)
         y *= gate * sigmoid(gate)
     tl.store(Y + rows[:, None] * D + columns, y, inside)
+
+
+@triton.jit
+def _quantised(X, W, Q, S, eps, D: tl.constexpr, PADDED: tl.constexpr, OFFSET: tl.constexpr, WIDTH: tl.constexpr):
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
+    x = tl.load(X + row * D + columns, columns < D, 0.0).to(tl.float32)
+    y = x * tl.rsqrt(tl.sum(x * x) / D + eps) * (tl.load(W + columns, columns < D, 0.0).to(tl.float32) + OFFSET)
+    store_row(Q + row * PADDED, S + row, (y,), (columns,), (columns < PADDED,))
 
 
 @triton.jit
@@ -96,6 +105,15 @@ def forward(
     settings = count, *_, rows, width = _settings(x, gate, eps, zero_centred, 2048)
     _forward[(triton.cdiv(count, rows),)](x, weight, gate, y, *settings, num_warps=4 if width <= 2048 else 8)
     return y
+
+
+def quantised(x: torch.Tensor, weight: torch.Tensor, eps: float, zero_centred: bool) -> Rows:
+    """`forward` without a gate, in FP8."""
+    size, width = len(weight), triton.next_power_of_2(len(weight))
+    rows, warps = Rows.empty(x.numel() // size, size, x.device), row_blocks(width)["num_warps"]
+    sizes = size, rows.values.shape[1], int(zero_centred), width
+    _quantised[(len(rows.scales),)](x.contiguous(), weight, *rows, eps, *sizes, num_warps=warps)
+    return rows
 
 
 def of_sum(

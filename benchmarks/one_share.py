@@ -1,0 +1,19 @@
+"""One rank's share of the work under TP, on one GPU. Each collective is a local copy, so no traffic is timed."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+
+def pretend_ranks(count: int) -> None:
+    """Call it before Megatron is imported, which keeps its own references to the collectives."""
+    scatter = dist.reduce_scatter_tensor
+
+    def own_part(output: torch.Tensor, whole: torch.Tensor, *others: Any, **options: Any) -> Any:
+        output.copy_(whole[: len(output)])  # torch's fake leaves it unwritten, and a GPU's speed depends on its data
+        return scatter(output, whole, *others, **options)
+
+    dist.reduce_scatter_tensor = own_part
+    dist.init_process_group("fake", rank=0, world_size=count, store=FakeStore())

@@ -1,0 +1,32 @@
+"""The two products of the head's backward pass, in FP8. The logits themselves stay in bf16."""
+
+import torch
+
+from mcore_rl.kernels.hopper.scaled import multiply
+from mcore_rl.kernels.triton import fp8
+
+
+class Fp8Gradients:
+    def __init__(self, rows: torch.Tensor) -> None:
+        self._columns = fp8.transposed(fp8.quantise(rows))
+
+    def __call__(
+        self,
+        inputs: torch.Tensor,
+        targets: torch.Tensor,
+        powers: torch.Tensor,
+        factors: torch.Tensor,
+        grad_inputs: torch.Tensor,
+        total: torch.Tensor | None,
+    ) -> None:
+        """`powers` and `factors` are the gradient from `Powers`. The weight's own is added to `total`, if given.
+
+        A target's entry is its row's largest. Each row is divided by that, so the entry is not rounded at all.
+        """
+        largest = powers.gather(1, targets[:, None]).float().abs().clamp(min=2.0**-100)
+        straight, across = fp8.both_ways(powers, 1 / largest[:, 0])
+        factors = factors * largest
+        multiply(fp8.Rows(straight, factors[:, 0] * across.scales[0]), self._columns, grad_inputs)
+        if total is not None:
+            scaled = torch.mul(inputs, factors, out=torch.empty_like(inputs))
+            multiply(across, fp8.transposed(fp8.quantise(scaled)), total)
