@@ -22,7 +22,7 @@ class Enter(torch.autograd.Function):
         setting: Setting = PLAIN,
         *adapter: torch.Tensor | None,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        ctx.linear, ctx.norm = linear, _ = setting.linear(weight, *adapter), (scale, None, eps, centred)
+        ctx.linear, ctx.norm = linear, _ = setting.linear(weight, *adapter), (scale, eps, centred)
         normed = linear.normalised(x, scale, eps, centred)
         keep(ctx, x, normed)
         return linear.forward(setting.gathering(normed)()).unsqueeze(1), x
@@ -31,7 +31,8 @@ class Enter(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor) -> Gradients:
         (x, normed), (grad_projected, grad_residual) = kept_by(ctx), gradients
         grad_normed, (grad_weight, *adapter) = ctx.linear.column_backward(normed, ctx.linear.operand(grad_projected))
-        grad_x, grad_scale, _ = norm.backward(x, *ctx.norm, grad_normed.view(x.shape), added=grad_residual.contiguous())
+        (scale, eps, centred), added = ctx.norm, grad_residual.contiguous()
+        grad_x, grad_scale, _ = norm.backward(x, scale, None, eps, centred, grad_normed.view(x.shape), added)
         return grad_x, grad_scale, grad_weight, None, None, None, *adapter
 
 

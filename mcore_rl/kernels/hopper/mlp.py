@@ -31,7 +31,7 @@ class FusedMlp(torch.autograd.Function):
     ) -> torch.Tensor:
         kind = _Fp8Swiglu if setting.fp8 else _SquaredRelu if len(up) == down.shape[1] else _Swiglu
         ctx.linears = first, last = kind(setting, up, *adapters[:2]), setting.linear(down, *adapters[2:])
-        x, ctx.norm = x.contiguous(), (scale, None, eps, centred)
+        x, ctx.norm = x.contiguous(), (scale, eps, centred)
         normed = first.normalised(x, scale, eps, centred)
         kept, active = first.activate(setting.gathering(normed)())
         keep(ctx, x, normed, *kept)
@@ -44,7 +44,8 @@ class FusedMlp(torch.autograd.Function):
         grad_wide, active = first.through(last, whole, *kept)
         grad_down, *of_down = last.own_gradients(active, whole)
         grad_normed, (grad_up, *of_up) = first.column_backward(normed, grad_wide)
-        grad_x, grad_scale, _ = norm.backward(x, *ctx.norm, grad_normed.view(x.shape), added=grad_y)
+        scale, eps, centred = ctx.norm
+        grad_x, grad_scale, _ = norm.backward(x, scale, None, eps, centred, grad_normed.view(x.shape), grad_y)
         return grad_x, grad_scale, grad_up, grad_down, None, None, None, *of_up, *of_down
 
 

@@ -68,8 +68,12 @@ class _Product(GemmDefaultSm90):
 def _compiled(source: str, tile: Tile, first: torch.dtype, output: torch.dtype, adds: bool) -> Any:
     types = TYPES[first], cutlass.Float8E4M3FN, TYPES[output], cutlass.BFloat16 if adds else None
     *matrices, rows, columns, _, batch = launch.make_fake_gemm_tensors(*types, "k", "k", "n", "n")
-    scales = (make_fake_tensor(cutlass.Float32, (batch, size), leading_dim=1) for size in (rows, columns))
-    others = _Arguments(*scales, output == torch.float32), launch.make_fake_scheduler_args(False, False, batch), None
+    left, right = (make_fake_tensor(cutlass.Float32, (batch, size), leading_dim=1) for size in (rows, columns))
+    others = (
+        _Arguments(left, right, output == torch.float32),
+        launch.make_fake_scheduler_args(False, False, batch),
+        None,
+    )
     kind, shapes = partial(_Product, fp8_fast_accum=not tile.promotes), (tile.shape, tile.cluster, tile.pingpong)
     return launch.compile_gemm_kernel(kind, types[0], *shapes, True, False, False, (9, 0), *matrices, *others)
 
