@@ -10,6 +10,8 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from benchmarks.turns import Turn
+
 BEGAN = time.perf_counter()
 CONTENDERS = {
     "ours": "ours.Ours",
@@ -28,7 +30,10 @@ def measure(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
     from benchmarks.timing import GPU, compiled_kernels, held_gib, pcie_seconds, peak_gib, profile, seconds
     from benchmarks.workload import LENGTHS, config_of, fresh_lengths, samples_of
     from mcore_rl.bridges.families import read_architecture
+    from mcore_rl.patches import parallel_autotuning
 
+    turn = Turn()
+    parallel_autotuning.apply()
     if options.share > 1:
         pretend_ranks(options.share)
     config = config_of(options.shape) | json.loads(options.config)
@@ -39,6 +44,7 @@ def measure(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
     work = partial(contender.forward_backward, make(lengths))
 
     figures = {"loss": work(), "first_pass_s": time.perf_counter() - BEGAN}
+    turn.wait()
     held = held_gib()
     passes = [seconds(work) for _ in range(options.repeats)]
     figures |= {

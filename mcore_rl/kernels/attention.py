@@ -27,6 +27,10 @@ def attention(
     if not newest and (narrow := value.shape[-1]) < key.shape[-1]:  # torch's kernel takes one width
         return attention(query, key, F.pad(value, (0, key.shape[-1] - narrow)), segments, scale)[..., :narrow]
     if max(segments.lengths) >= LONG and not segments.forks:
+        if newest and key.shape[-1] == 256:
+            samples = zip(*(x.split(list(segments.lengths)) for x in (query, key, value)), strict=True)
+            outputs = [_one_sample(q, k, v, scale) for q, k, v in samples]
+            return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
         with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
             return reference(query, key, value, segments, scale)
     seen, key, value = _visible(key, value, segments)
@@ -50,6 +54,14 @@ def reference(
     keys, values = (tensor[None].split(list(seen.lengths), 1) for tensor in (key, value))
     queries = query[None].split(list(segments.lengths), 1)
     return torch.cat(list(map(partial(_dense, scale=scale), queries, keys, values)), dim=1)[0]
+
+
+def _one_sample(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None) -> torch.Tensor:
+    if len(query) < LONG:
+        return attention(query, key, value, Segments((len(query),), query.device), scale)
+    from mcore_rl.kernels.hopper.long_attention import LongAttention
+
+    return LongAttention.apply(scale, query, key, value)
 
 
 def _visible(key: torch.Tensor, value: torch.Tensor, segments: Segments) -> tuple[Segments, torch.Tensor, torch.Tensor]:

@@ -14,6 +14,8 @@ from mcore_rl.kernels.recurrence import Chunks, by_levels, delta_writes
 from mcore_rl.kernels.segments import Segments
 from mcore_rl.patches import flash_qla_lengths
 
+LONG = 32768
+"""From here, running a sample in pieces repays the wait for its length and the kernels that it takes."""
 _awaited: list[list[Future[object]]] = []
 """For each open `compiling_in_background`, the compilations that were begun in it."""
 
@@ -72,7 +74,7 @@ def _fast(
     inputs = [segments.batched(tensor.contiguous()) for tensor in inputs]
     bounds = None if segments.padded else segments.bounds
     if flash_qla_applies(inputs[1].shape[-1], inputs[2].shape[-1]):
-        from mcore_rl.kernels.flash_qla import DeltaRule, compile_all, compile_all_widths
+        from mcore_rl.kernels.flash_qla import DeltaRule, compile_all, compile_all_widths, in_pieces
 
         if bounds is not None:
             flash_qla_lengths.apply(bounds, segments.host_bounds)
@@ -80,6 +82,9 @@ def _fast(
             if _awaited:
                 _awaited[-1] += compile_all(*shape, False) + compile_all(*shape, True)
                 return _chunked([tensor[0] for tensor in inputs], segments, states)
+            if max(segments.lengths) >= LONG and states is None:
+                output, last = in_pieces(*inputs, cu_seqlens=bounds)
+                return output.flatten(0, 1), last
             compile_all_widths(*shape, states is not None)
         output, last = DeltaRule.apply(bounds, states, *inputs)
     else:

@@ -10,6 +10,9 @@ from typing import Any
 import torch
 from flash_qla.ops.gated_delta_rule import chunk
 
+in_pieces = chunk.chunk_gated_delta_rule
+"""FlashQLA's own function. It cuts a long sample into pieces, without which its few heads would leave most SMs idle."""
+
 
 class DeltaRule(torch.autograd.Function):
     """The output and, if first `states` are given, the last ones."""

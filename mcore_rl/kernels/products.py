@@ -69,6 +69,10 @@ class Spread(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, tokens: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
         ctx.save_for_backward(tokens, rows)
+        if tuned(x):
+            from mcore_rl.kernels.triton.rows import copy_rows
+
+            return copy_rows(x, rows)
         return x.index_select(0, tokens)
 
     @staticmethod

@@ -46,6 +46,16 @@ def test_delta_rule(segments, flash_qla, heads, monkeypatch):
 
 
 @gpu
+@pytest.mark.parametrize("rate", [1e-4, 0.1])
+def test_delta_rule_over_a_long_sample(rate, monkeypatch):
+    """At the slow rate of decay, the state reaches through all of the pieces into which the sample is cut."""
+    monkeypatch.setattr(delta_rule, "LONG", 3000)
+    query, key = (F.normalize(random(3003, 16, 128), dim=-1) for _ in range(2))
+    gates = -rate * random(3003, 16).float().abs(), random(3003, 16).float().sigmoid()
+    assert_near(delta_rule.delta_rule, [query, key, random(3003, 16, 128), *gates], Segments((3000, 3), query.device))
+
+
+@gpu
 @both
 @pytest.mark.parametrize(("heads", "groups", "size"), [(96, 8, 80), (64, 8, 64), (48, 1, 64)])
 def test_state_space(segments, heads, groups, size):

@@ -33,7 +33,7 @@ from mcore_rl.kernels.triton.gated_norm import GatedNorm
 from mcore_rl.kernels.triton.latent import KeysAndValues, RotateTail
 from mcore_rl.kernels.triton.norm import RmsNorm
 from mcore_rl.kernels.triton.rotary import Rotate
-from mcore_rl.kernels.triton.rows import sum_rows
+from mcore_rl.kernels.triton.rows import copy_rows, sum_rows
 from mcore_rl.kernels.triton.squared_relu import SquaredRelu
 from mcore_rl.kernels.triton.swiglu import Swiglu
 
@@ -142,9 +142,10 @@ def test_latent_attentions_queries_and_keys(interleaved, heads, pairs):
     )
 
 
-def test_the_sum_of_a_tokens_rows():
+def test_the_sum_and_the_copies_of_a_tokens_rows():
     x, rows = random(15, 1100), torch.randperm(15, device=DEVICE).view(5, 3)
     torch.testing.assert_close(sum_rows(x, rows), x[rows].sum(1))
+    assert torch.equal(copy_rows(x[:5], rows)[rows], x[:5, None].expand(-1, 3, -1))
 
 
 def test_squared_relu():
@@ -341,9 +342,11 @@ def test_kernels_that_write_fp8(width):
 
 
 @rounds_to_fp8
-def test_transposed_fp8_is_not_rounded_again():
-    sizes = 2.0 ** (torch.arange(131, device=DEVICE)[:, None] % 3)
-    first, second = (fp8.quantise((1 + random(131, width).abs()) * sizes) for width in (24, 136))
-    assert torch.equal(restored(fp8.transposed(second), 131)[:136], restored(second, 136).T)
-    left, right = (restored(fp8.transposed(one), 131) for one in fp8.balanced(first, second))
-    torch.testing.assert_close(left[:24] @ right[:136].T, restored(first, 24).T @ restored(second, 136))
+def test_transposed_fp8():
+    sizes = 3.0 ** (torch.arange(131, device=DEVICE)[:, None] % 3)
+    x, y = ((1 + random(131, width).abs()) * sizes for width in (24, 136))
+    assert_rounded(fp8.quantise_columns(y, y.max() / 448), y.T)
+    first, second = fp8.balanced(*(rows := list(map(fp8.quantise, (x, y)))))
+    torch.testing.assert_close(first.scales * second.scales, rows[0].scales * rows[1].scales)
+    assert torch.equal(restored(fp8.transposed(first), 131)[:24], restored(first, 24).T)
+    assert_rounded(fp8.transposed(second), torch.nn.functional.pad(restored(second, 136).T, (0, 0, 0, 8)))

@@ -8,7 +8,7 @@ from mcore_rl.kernels.triton import fp8
 
 class Fp8Gradients:
     def __init__(self, rows: torch.Tensor) -> None:
-        self._columns = fp8.transposed(fp8.quantise(rows))
+        self._columns = _columns(rows)
 
     def __call__(
         self,
@@ -29,4 +29,8 @@ class Fp8Gradients:
         multiply(fp8.Rows(straight, factors[:, 0] * across.scales[0]), self._columns, grad_inputs)
         if total is not None:
             scaled = torch.mul(inputs, factors, out=torch.empty_like(inputs))
-            multiply(across, fp8.transposed(fp8.quantise(scaled)), total)
+            multiply(across, _columns(scaled), total)
+
+
+def _columns(x: torch.Tensor) -> fp8.Rows:
+    return fp8.quantise_columns(x, fp8.quantise(x).scales.max())

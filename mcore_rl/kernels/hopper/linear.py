@@ -111,6 +111,8 @@ class Linear:
 class Fp8Linear(Linear):
     """The weight is quantised for each product, so no copy of it takes memory or goes stale."""
 
+    _weight_scales: torch.Tensor | None = None
+
     def operand(self, x: torch.Tensor) -> fp8.Rows:
         return fp8.quantise(x)
 
@@ -118,11 +120,13 @@ class Fp8Linear(Linear):
         return norm.quantised(x, scale, eps, centred)
 
     def forward(self, x: fp8.Rows, added: torch.Tensor | None = None) -> torch.Tensor:
-        return multiply(x, fp8.quantise(self.weight), self.weight.new_empty(len(x.scales), len(self.weight)), added)
+        _, self._weight_scales = rows = fp8.quantise(self.weight)
+        return multiply(x, rows, self.weight.new_empty(len(x.scales), len(self.weight)), added)
 
     def input_gradient(self, grad_y: fp8.Rows) -> torch.Tensor:
         grad_x = self.weight.new_empty(len(grad_y.scales), self.weight.shape[1])
-        return multiply(grad_y, fp8.transposed(fp8.quantise(self.weight)), grad_x)
+        scales = fp8.quantise(self.weight).scales if self._weight_scales is None else self._weight_scales
+        return multiply(grad_y, fp8.quantise_columns(self.weight, scales.max()), grad_x)
 
     def add_weight_gradient(self, x: fp8.Rows, grad_y: fp8.Rows) -> None:
         left, right = map(fp8.transposed, fp8.balanced(grad_y, x))

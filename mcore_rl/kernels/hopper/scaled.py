@@ -35,9 +35,10 @@ class Tile(NamedTuple):
     """Tensor cores keep about 14 bits of a sum of FP8 products. This moves the sum to fp32 after every tile."""
 
 
-SHORT = Tile((128, 192), (2, 1, 1), pingpong=True)
+SHORT = Tile((192, 128), (1, 2, 1), pingpong=True)
 LONG = Tile((128, 192), (2, 1, 1), promotes=True)
 LONGEST_SHORT_SUM = 36864
+"""Up to here, not promoting is off by about 0.5%, where rounding the factors to FP8 is off by 4%."""
 SWIZZLE = 8
 
 

@@ -1,7 +1,6 @@
 """Matrices in FP8, with a scale for each row.
 
-Hopper multiplies FP8 only along rows, so gradients also need transposed copies. The scales are powers of two, and
-therefore a copy with other scales is not rounded a second time.
+Hopper multiplies FP8 only along rows, so gradients also need transposed copies, which have one scale for all rows.
 """
 
 from typing import NamedTuple
@@ -12,9 +11,11 @@ import triton.language as tl
 
 ALIGNMENT = 16
 """Rows are padded with zeros to a multiple of this."""
-TILE = (128, 128, 8)
+TILE = (128, 128, 4)
 """The rows, columns and warps of a program that transposes."""
-EXPONENT_BITS = tl.constexpr(0x7F800000)
+LIMIT = tl.constexpr(448.0)
+"""Of E4M3."""
+EXPONENT_BITS = 0x7F800000
 
 
 class Rows(NamedTuple):
@@ -28,18 +29,15 @@ class Rows(NamedTuple):
 
 
 @triton.jit
-def scale_of(largest):
-    """It takes `largest` to between 224 and 448, which is E4M3's limit. It makes NaN of an infinite value."""
-    return (tl.maximum(largest / 224, 2.0**-60).to(tl.int32, bitcast=True) & EXPONENT_BITS).to(tl.float32, bitcast=True)
-
-
-@triton.jit
 def store_row(Q, S, parts, places, insides):
-    """The row is held in `parts`, which are fp32 blocks of one shape."""
+    """The row is held in `parts`, which are fp32 blocks of one shape. An infinite value becomes NaN.
+
+    The largest value lands exactly on the limit. A power of two for a scale would round it, and it often dominates.
+    """
     largest = tl.abs(parts[0])
     for number in tl.static_range(1, len(parts)):
         largest = tl.maximum(largest, tl.abs(parts[number]))
-    scale = scale_of(tl.max(largest))
+    scale = tl.maximum(tl.max(largest) / LIMIT, 2.0**-60)
     tl.store(S, scale)
     for number in tl.static_range(len(parts)):
         tl.store(Q + places[number], (parts[number] * (1 / scale)).to(Q.dtype.element_ty), insides[number])
@@ -67,8 +65,10 @@ def _transpose(X, FACTORS, TOP, Y, S, COPY, count, padded, C: tl.constexpr, ROWS
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     columns = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     at, inside, top = rows[:, None] * C + columns, (rows[:, None] < count) & (columns < C), tl.load(TOP)
-    factors = tl.load(FACTORS + rows, rows < count, 0.0) / top
-    y = (tl.load(X + at, inside, 0.0).to(tl.float32) * factors[:, None]).to(Y.dtype.element_ty)
+    factors = 1 / top
+    if FACTORS is not None:
+        factors = (tl.load(FACTORS + rows, rows < count, 0.0) / top)[:, None]
+    y = (tl.load(X + at, inside, 0.0).to(tl.float32) * factors).to(Y.dtype.element_ty)
     if COPY is not None:
         tl.store(COPY + at, y, inside)
     tl.store(Y + columns[:, None] * padded + rows, y.T, (columns[:, None] < C) & (rows < padded))
@@ -88,10 +88,18 @@ def transposed(rows: Rows) -> Rows:
     return _transposed(*rows, rows.scales.max(), rows.values.dtype)
 
 
+def quantise_columns(x: torch.Tensor, scale: torch.Tensor) -> Rows:
+    """The transpose of x, with one `scale`."""
+    return _transposed(x, None, scale, torch.float8_e4m3fn)
+
+
 def balanced(first: Rows, second: Rows) -> tuple[Rows, Rows]:
-    """Two factors with the same first.T @ second, each of whose scales span only half as many powers of two."""
+    """Two factors with the same first.T @ second, each of whose scales span only half as many powers of two.
+
+    The first one's scales are powers of two, so that `transposed` does not round it again.
+    """
     both = first.scales * second.scales
-    root = (both.sqrt().view(torch.int32) & EXPONENT_BITS.value).view(torch.float32)
+    root = (both.sqrt().view(torch.int32) & EXPONENT_BITS).view(torch.float32)
     return Rows(first.values, root), Rows(second.values, both / root)
 
 
@@ -105,7 +113,11 @@ def both_ways(x: torch.Tensor, factors: torch.Tensor) -> tuple[torch.Tensor, Row
 
 
 def _transposed(
-    x: torch.Tensor, factors: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype, copy: torch.Tensor | None = None
+    x: torch.Tensor,
+    factors: torch.Tensor | None,
+    scale: torch.Tensor,
+    dtype: torch.dtype,
+    copy: torch.Tensor | None = None,
 ) -> Rows:
     (count, width), (rows, columns, warps) = x.shape, TILE
     result, grid = Rows.empty(width, count, x.device, dtype), (triton.cdiv(count, rows), triton.cdiv(width, columns))

@@ -1,4 +1,4 @@
-"""The sum of each token's rows, which lie with their experts."""
+"""The copies of each token for its experts, and the sum of such rows."""
 
 import torch
 import triton
@@ -14,6 +14,22 @@ def _sum(X, ROWS, Y, K: tl.constexpr, C: tl.constexpr, BLOCK: tl.constexpr):
     for number in tl.static_range(K):
         total += tl.load(X + tl.load(ROWS + token * K + number) * C + columns, columns < C, 0.0)
     tl.store(Y + token * C + columns, total, columns < C)
+
+
+@triton.jit
+def _copy(X, ROWS, Y, K: tl.constexpr, C: tl.constexpr, BLOCK: tl.constexpr):
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    x = tl.load(X + token * C + columns, columns < C)
+    for number in tl.static_range(K):
+        tl.store(Y + tl.load(ROWS + token * K + number) * C + columns, x, columns < C)
+
+
+def copy_rows(x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """[R, C] from x [T, C], which is read once, and each token's rows [T, top k]."""
+    (tokens, count), width = rows.shape, x.shape[1]
+    y = x.new_empty(tokens * count, width)
+    _copy[tokens, triton.cdiv(width, BLOCK)](x.contiguous(), rows.contiguous(), y, count, width, BLOCK)
+    return y
 
 
 def sum_rows(x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,30 @@
+"""Causal attention over one long sample: FlashAttention 4's forward pass, and cuDNN's faster backward pass."""
+
+from typing import Any
+
+import torch
+
+from mcore_rl.patches.flash_attention_4 import varlen_attention
+
+
+class LongAttention(torch.autograd.Function):
+    """Queries, keys, values and the output are [T, H, D]."""
+
+    @staticmethod
+    def forward(ctx: Any, scale: float | None, *inputs: torch.Tensor) -> torch.Tensor:
+        length = len(inputs[0])
+        bounds = torch.arange(2, dtype=torch.int32, device=inputs[0].device) * length
+        options = {"softmax_scale": scale, "causal": True, "return_lse": True}
+        output, normalisers = varlen_attention()(*inputs, None, bounds, bounds, length, length, **options)
+        ctx.save_for_backward(*inputs, output, normalisers)
+        ctx.scale = scale
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        *saved, normalisers = ctx.saved_tensors
+        by_head = [x.contiguous()[None].transpose(1, 2) for x in (gradients[0], *saved)]
+        length, seed = len(gradients[0]), normalisers.new_zeros((), dtype=torch.long)  # of the dropout, which is off
+        others = normalisers[None, :, :, None], seed, seed, None, None, None, length, length, 0.0, True
+        found = torch.ops.aten._scaled_dot_product_cudnn_attention_backward(*by_head, *others, scale=ctx.scale)
+        return None, *(x[0].transpose(0, 1) for x in found)
