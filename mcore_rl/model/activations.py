@@ -84,7 +84,8 @@ class Activations:
         """What a pass adds to the kept values at its peak."""
         parallel, own = self._recipe.parallel, tokens / self._recipe.parallel.cp
         logits = min(HEAD_LOGITS, own * self._model.vocab_size) / parallel.tp * self._is_last
-        if self._recipe.model.fp8 and logits:  # two copies each of their gradient and of the head, at a byte a value
+        if logits and self._recipe.model.fp8 and self._recipe.model.backend == "native":
+            # Two copies each of their gradient and of the head, at a byte a value.
             logits = 2 * logits + self._model.vocab_size * self._model.hidden_size / parallel.tp
         return max((1 + recomputes) * (self.stream + max(self._sizes)) * own, logits) * self.width
 

@@ -13,6 +13,8 @@ class Linears(NamedTuple):
     after_norm: Any
     column: Any
     row: Any
+    before_attention: Any
+    """As `after_norm`, but never in our FP8: the softmax magnifies the errors of queries and keys."""
 
     def into_heads(self, config: Any, inputs: int, outputs: int, with_norm: bool = False) -> Any:
         """Returns a layer whose outputs TP divides."""
@@ -42,8 +44,20 @@ class InFp8:
         return Project.apply(input, weight, Setting(tp, sequence_parallel, fp8=True))
 
 
-NATIVE = Linears(NormLinear, ColumnParallelLinear, RowParallelLinear)
-FP8 = Linears(*(type(f"Fp8{kind.__name__}", (InFp8, kind), {}) for kind in NATIVE))
+class Fp8NormLinear(InFp8, NormLinear):
+    pass
+
+
+class Fp8ColumnLinear(InFp8, ColumnParallelLinear):
+    pass
+
+
+class Fp8RowLinear(InFp8, RowParallelLinear):
+    pass
+
+
+NATIVE = Linears(NormLinear, ColumnParallelLinear, RowParallelLinear, NormLinear)
+FP8 = Linears(Fp8NormLinear, Fp8ColumnLinear, Fp8RowLinear, NormLinear)
 
 
 def linears(backend: str, fp8: bool = False) -> Linears:
@@ -52,4 +66,5 @@ def linears(backend: str, fp8: bool = False) -> Linears:
         return FP8 if fp8 else NATIVE
     from megatron.core.extensions import transformer_engine as te
 
-    return Linears(te.TELayerNormColumnParallelLinear, te.TEColumnParallelLinear, te.TERowParallelLinear)
+    after_norm = te.TELayerNormColumnParallelLinear
+    return Linears(after_norm, te.TEColumnParallelLinear, te.TERowParallelLinear, after_norm)

@@ -83,13 +83,13 @@ class Adapters(torch.nn.Module):
         low = self._exchange(F.linear(x, a))
         return torch.addmm(y.squeeze(1), low.squeeze(1), b.T, alpha=self.scale).unsqueeze(1)
 
-    def for_merging(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """Returns a and b whose product is added to this rank's weight. Their rank is padded to a multiple of 8."""
+    def for_fusing(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns a and b whose product belongs to this rank's weight. Their rank is padded to a product's tile."""
         a, b = self._factors()
         if not self.config.sequence_parallel:  # every rank then has a part of the whole factor's gradient
             summed = tensor_parallel.copy_to_tensor_model_parallel_region(a if self.splits_rows else b, group=self.tp)
             a, b = (summed, b) if self.splits_rows else (a, summed)
-        spare = -len(a) % 8
+        spare = -len(a) % 64
         return F.pad(a, (0, 0, 0, spare)).contiguous(), F.pad(b * self.scale, (0, spare))
 
     def _factors(self) -> tuple[torch.Tensor, torch.Tensor]:

@@ -31,10 +31,10 @@ def around(
         return x.add(last(mix(first(x)[0].squeeze(1)).unsqueeze(1))[0], alpha=scale)
     from mcore_rl.kernels.hopper.mixer import Enter, Leave
 
-    setting = _setting(first)
     weights = first.layer_norm_weight, _arrived(first).weight
-    projected, x = Enter.apply(x, *weights, *_norm_settings(first), setting, *_adapter(first))
-    return Leave.apply(scaled(mix(projected.squeeze(1)), scale), _arrived(last).weight, x, setting, *_adapter(last))
+    projected, x = Enter.apply(x, *weights, *_norm_settings(first), _setting(first), *_adapter(first))
+    mixed = scaled(mix(projected.squeeze(1)), scale)
+    return Leave.apply(mixed, _arrived(last).weight, x, _setting(last), *_adapter(last))
 
 
 class MlpBlock(Mlp):
@@ -63,21 +63,21 @@ def _fused(first: Any, last: Any, x: torch.Tensor) -> bool:
     if not (isinstance(first, NormLinear) and hopper(x)):
         return False
     lacks_buffer = first.weight.requires_grad and torch.is_grad_enabled() and not hasattr(first.weight, "main_grad")
-    adapted_fp8 = isinstance(first, InFp8) and (hasattr(first, "lora") or hasattr(last, "lora"))
+    adapted_fp8 = isinstance(last, InFp8) and (hasattr(first, "lora") or hasattr(last, "lora"))
     return not (lacks_buffer or adapted_fp8 or any(size % 8 for size in (*first.weight.shape, *last.weight.shape)))
 
 
-def _setting(first: Any) -> "Setting":
+def _setting(linear: Any) -> "Setting":
     from mcore_rl.kernels.hopper.linear import Setting
 
     # A block that builds its graph during a backward pass is being recomputed, and each checkpoint holds one block.
     runs_again = torch.is_grad_enabled() and torch._C._current_graph_task_id() >= 0
-    tp = first.tp_group if first.tp_group.size() > 1 else None
-    return Setting(tp, first.sequence_parallel, isinstance(first, InFp8), not runs_again)
+    tp = linear.tp_group if linear.tp_group.size() > 1 else None
+    return Setting(tp, linear.sequence_parallel, isinstance(linear, InFp8), not runs_again)
 
 
 def _adapter(linear: Any) -> tuple[torch.Tensor | None, ...]:
-    return _arrived(linear.lora).for_merging() if hasattr(linear, "lora") and linear.lora.enabled else (None, None)
+    return _arrived(linear.lora).for_fusing() if hasattr(linear, "lora") and linear.lora.enabled else (None, None)
 
 
 def _arrived(module: Any) -> Any:

@@ -22,7 +22,7 @@ class ModelConfig:
     path: str = key("", "A Hugging Face folder or hub name, a Megatron checkpoint or a training checkpoint.")
     dtype: str = key("bfloat16", "The type of weights and activations.", choices=("bfloat16", "float32"))
     backend: str = key("native", "Whose linear layers: Megatron's, or Transformer Engine's.", choices=("native", "te"))
-    fp8: bool = key(False, "Multiply in FP8 in the linear layers, but not in routed experts or for the logits.")
+    fp8: bool = key(False, "Multiply in FP8 in most linear layers. Needs a Hopper GPU, or `backend: te`.")
     trust_remote_code: bool = key(False, "Let the tokenizer run code that comes with the model.")
 
 

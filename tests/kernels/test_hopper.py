@@ -181,6 +181,18 @@ def test_the_blocks_with_adapters():
 
 
 @hopper
+def test_an_adapter_below_the_rounding_of_its_weight_counts():
+    """The weight's own part of the output cancels. Merged into it, the adapter would vanish."""
+    from mcore_rl.kernels.hopper.linear import PLAIN, Linear
+
+    x, weight = random(50, 64).repeat(1, 2), torch.tensor([1.0, -1.0]).repeat_interleave(64).repeat(128, 1)
+    linear = Linear(PLAIN, weight.to(x), a := random(64, 128) / 256, b := random(128, 64) / 256)
+    expected = x.float() @ (b.float() @ a.float()).T
+    assert_near(linear.column_forward(x), expected)
+    assert_near(linear.row_forward(x, torch.zeros_like(x)), expected)
+
+
+@hopper
 @pytest.mark.parametrize("broken", [torch.nan, torch.inf])
 def test_fp8_hides_no_overflow(broken):
     """The step is skipped only if the gradient's norm shows it."""

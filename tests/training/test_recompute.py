@@ -4,10 +4,12 @@ import pytest
 import torch
 
 from mcore_rl.bridges.formats import open_model
+from mcore_rl.model.activations import Activations, Recomputed
 from mcore_rl.planning.memory import estimate_stages
 from mcore_rl.recipe import load_recipe
 from mcore_rl.recipe.layout import resolve_layout
-from tests.helpers import assert_close, on_ranks
+from mcore_rl.run.dry_run import ConfigSource
+from tests.helpers import assert_close, on_ranks, published
 from tests.training.ranks import build, results_of
 from tests.training.reference import SAMPLES, expected_pass
 
@@ -93,3 +95,13 @@ def test_no_input_is_kept_for_an_mlp_after_a_recurrent_mixer(toys):
     model = open_model(folder).model
     assert every - fewer == model.mixers.count("gdn") == 6
     assert planned_host_bytes(model, "auto") / planned_host_bytes(model, "offload") == 10 / 16
+
+
+def test_attention_is_the_last_to_be_recomputed():
+    """On this shape it keeps more than an MLP does."""
+    model, recipe = ConfigSource(published("Qwen3.5-0.8B")).model, load_recipe(None, [])
+    recipe.parallel = resolve_layout(recipe.parallel, model, 1)
+    activations = Activations(recipe, model, 0)
+    others = tuple(place for place, kind in enumerate(activations.kinds) if kind != "attention")
+    chosen = activations.fewest(65536, activations.peak_bytes(65536, Recomputed(others)))
+    assert sorted(chosen.blocks) == list(others)

@@ -59,7 +59,11 @@ def _after(work: Any, result: torch.Tensor) -> Callable[[], torch.Tensor]:
 
 
 class Linear:
-    """An adapter's b @ a is added to the weight before each product, as it is for the sampler."""
+    """One call of a layer. TP divides a column layer's outputs, and a row layer's inputs: the wide side of each.
+
+    An adapter a, b adds no pass over that side. It lengthens the sum of a product that writes the wide side, and is
+    an addend of one that reads it. Merged into a bf16 weight, its small values would be rounded away.
+    """
 
     def __init__(self, setting: Setting, weight: Any, a: Any = None, b: Any = None) -> None:
         self.setting, self.weight, self.a, self.b = setting, weight, a, b
@@ -70,42 +74,65 @@ class Linear:
     def normalised(self, x: torch.Tensor, scale: torch.Tensor, eps: float, centred: bool) -> Operand:
         return self.operand(norm.forward(x, scale, None, eps, centred))
 
-    def matrix(self) -> torch.Tensor:
-        return self.weight if self.a is None else product(self.b, self.a, FORWARD, self.weight)
-
     def forward(self, x: Operand, added: torch.Tensor | None = None) -> torch.Tensor:
-        return product(x, self.matrix().T, FORWARD, added)
+        return product(x, self.weight.T, FORWARD, added)
 
-    def input_gradient(self, grad_y: Operand) -> torch.Tensor:
-        return product(grad_y, self.matrix(), GRAD_INPUT)
+    def input_gradient(self, grad_y: Operand, added: torch.Tensor | None = None) -> torch.Tensor:
+        return product(grad_y, self.weight, GRAD_INPUT, added)
 
     def add_weight_gradient(self, x: Operand, grad_y: Operand) -> None:
         add_weight_gradient(x, grad_y, self.weight.main_grad)
 
-    def adapter_gradients(self, x: torch.Tensor, grad_y: torch.Tensor, b: torch.Tensor) -> Gradients:
-        return (grad_y @ b).T @ x, grad_y.T @ (x @ self.a.T)
-
-    def own_gradients(self, x: Operand, grad_y: Operand) -> Gradients:
-        """What autograd gets for the weight, a and b."""
-        if self.weight.requires_grad:
-            self.add_weight_gradient(x, grad_y)
-        adapter = (None, None) if self.a is None else self.adapter_gradients(x, grad_y, self.b)
-        return already_added(self.weight), *adapter
+    def column_forward(self, x: Operand) -> torch.Tensor:
+        return self.forward(x) if self.a is None else product(*self.factors(x), FORWARD)
 
     def column_backward(self, x: Operand, grad_y: Operand) -> tuple[torch.Tensor, Gradients]:
-        """For a layer whose outputs TP divides: the gradient of this rank's x, and its own. They hide the traffic."""
-        whole = self.setting.gathering(x)
-        grad_x = self.setting.summing(self.input_gradient(grad_y))
-        own = self.own_gradients(whole(), grad_y)
+        """Returns the gradient of this rank's x, and those of the weight, a and b. The products hide TP's traffic."""
+        whole, grad_low = self.setting.gathering(x), self.low_gradient(grad_y)
+        grad_x = self.setting.summing(self.input_gradient(grad_y, None if grad_low is None else grad_low @ self.a))
+        own = self.own_gradients(whole(), grad_y, grad_low)
         return grad_x(), own
 
     def row_forward(self, x: Operand, residual: torch.Tensor) -> torch.Tensor:
-        """For a layer whose inputs TP divides: its output plus the residual."""
+        """Returns the output plus the residual."""
         if not self.setting.needs_output:
             return torch.empty_like(residual)
-        if self.setting.tp is None:
+        if self.setting.tp is None and self.a is None:
             return self.forward(x, residual.contiguous().view(-1, len(self.weight))).view(residual.shape)
-        return residual + self.setting.summing(self.forward(x))().view(residual.shape)
+        y = self.forward(x, None if self.a is None else x @ self.a.T @ self.b.T)
+        return residual + self.setting.summing(y)().view(residual.shape)
+
+    def row_backward(self, x: Operand, grad_y: Operand) -> tuple[torch.Tensor, Gradients]:
+        """`grad_y` has all ranks' tokens."""
+        own = self.own_gradients(x, grad_y, grad_low := self.low_gradient(grad_y))
+        if grad_low is None:
+            return self.input_gradient(grad_y), own
+        return product(*self.gradient_factors(grad_y, grad_low), GRAD_INPUT), own
+
+    def factors(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Two matrices whose product is the output."""
+        if self.a is None:
+            return x, self.weight.T
+        return torch.cat([x, x @ self.a.T], 1), torch.cat([self.weight, self.b], 1).T
+
+    def gradient_factors(
+        self, grad_y: torch.Tensor, grad_low: torch.Tensor | None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Two matrices whose product is the input's gradient."""
+        if grad_low is None:
+            return grad_y, self.weight
+        return torch.cat([grad_y, grad_low], 1), torch.cat([self.weight, self.a])
+
+    def low_gradient(self, grad_y: Operand) -> torch.Tensor | None:
+        """That of x @ a.T."""
+        return None if self.a is None else grad_y @ self.b
+
+    def own_gradients(self, x: Operand, grad_y: Operand, grad_low: torch.Tensor | None) -> Gradients:
+        """What autograd gets for the weight, a and b."""
+        if self.weight.requires_grad:
+            self.add_weight_gradient(x, grad_y)
+        adapter = (None, None) if grad_low is None else (grad_low.T @ x, grad_y.T @ (x @ self.a.T))
+        return already_added(self.weight), *adapter
 
 
 class Fp8Linear(Linear):
@@ -123,10 +150,10 @@ class Fp8Linear(Linear):
         _, self._weight_scales = rows = fp8.quantise(self.weight)
         return multiply(x, rows, self.weight.new_empty(len(x.scales), len(self.weight)), added)
 
-    def input_gradient(self, grad_y: fp8.Rows) -> torch.Tensor:
+    def input_gradient(self, grad_y: fp8.Rows, added: torch.Tensor | None = None) -> torch.Tensor:
         grad_x = self.weight.new_empty(len(grad_y.scales), self.weight.shape[1])
         scales = fp8.quantise(self.weight).scales if self._weight_scales is None else self._weight_scales
-        return multiply(grad_y, fp8.quantise_columns(self.weight, scales.max()), grad_x)
+        return multiply(grad_y, fp8.quantise_columns(self.weight, scales.max()), grad_x, added)
 
     def add_weight_gradient(self, x: fp8.Rows, grad_y: fp8.Rows) -> None:
         left, right = map(fp8.transposed, fp8.balanced(grad_y, x))
@@ -152,7 +179,7 @@ class Project(torch.autograd.Function):
         ctx.linear = linear = setting.linear(weight)
         operand = linear.operand(x)
         keep(ctx, operand)
-        return linear.forward(setting.gathering(operand)()).unsqueeze(1)
+        return linear.column_forward(setting.gathering(operand)()).unsqueeze(1)
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Gradients:

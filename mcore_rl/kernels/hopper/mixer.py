@@ -25,7 +25,7 @@ class Enter(torch.autograd.Function):
         ctx.linear, ctx.norm = linear, _ = setting.linear(weight, *adapter), (scale, eps, centred)
         normed = linear.normalised(x, scale, eps, centred)
         keep(ctx, x, normed)
-        return linear.forward(setting.gathering(normed)()).unsqueeze(1), x
+        return linear.column_forward(setting.gathering(normed)()).unsqueeze(1), x
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Gradients:
@@ -57,5 +57,5 @@ class Leave(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor) -> Gradients:
         linear = ctx.linear
         grad_y = linear.setting.gathering(linear.operand(gradients[0]))()
-        grad_weight, *adapter = linear.own_gradients(*kept_by(ctx), grad_y)
-        return linear.input_gradient(grad_y), grad_weight, gradients[0], None, *adapter
+        grad_mixed, (grad_weight, *adapter) = linear.row_backward(*kept_by(ctx), grad_y)
+        return grad_mixed, grad_weight, gradients[0], None, *adapter

@@ -41,8 +41,7 @@ class FusedMlp(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor) -> Gradients:
         (x, normed, *kept), (first, last), grad_y = kept_by(ctx), ctx.linears, gradients[0].contiguous()
         whole = last.setting.gathering(last.operand(grad_y))()
-        grad_wide, active = first.through(last, whole, *kept)
-        grad_down, *of_down = last.own_gradients(active, whole)
+        grad_wide, (grad_down, *of_down) = first.through(last, whole, *kept)
         grad_normed, (grad_up, *of_up) = first.column_backward(normed, grad_wide)
         scale, eps, centred = ctx.norm
         grad_x, grad_scale, _ = norm.backward(x, scale, None, eps, centred, grad_normed.view(x.shape), grad_y)
@@ -61,18 +60,19 @@ class _SquaredRelu(Linear):
     def activate(self, x: torch.Tensor) -> tuple[list[torch.Tensor], torch.Tensor]:
         """Returns what `through` needs, and the activation."""
         wide, active = (x.new_empty(len(x), len(self.weight) // count) for count in (1, self.per_output))
-        self._activate(x, self.matrix().T, wide, active, config=FORWARD)
+        self._activate(*self.factors(x), wide, active, config=FORWARD)
         return [wide], active
 
-    def through(self, last: Linear, grad_y: torch.Tensor, wide: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Returns the gradient of this layer's output, and the activation again."""
+    def through(self, last: Linear, grad_y: torch.Tensor, wide: torch.Tensor) -> tuple[torch.Tensor, Gradients]:
+        """Returns the gradient of this layer's output, and the own ones of `last`."""
         grad_wide, active = torch.empty_like(wide), wide.new_empty(len(wide), last.weight.shape[1])
-        self._through(grad_y, last.matrix(), wide, grad_wide, active, dynamic_scheduler=False, config=GRAD_GATED)
-        return grad_wide, active
+        factors = last.gradient_factors(grad_y, grad_low := last.low_gradient(grad_y))
+        self._through(*factors, wide, grad_wide, active, dynamic_scheduler=False, config=GRAD_GATED)
+        return grad_wide, last.own_gradients(active, grad_y, grad_low)
 
-    def input_gradient(self, grad_y: torch.Tensor) -> torch.Tensor:
+    def input_gradient(self, grad_y: torch.Tensor, added: torch.Tensor | None = None) -> torch.Tensor:
         grad_x = grad_y.new_empty(len(grad_y), self.weight.shape[1])
-        gemm_tuned.fn(grad_y, self.matrix(), grad_x, config=GRAD_MLP_INPUT, concat_layout=self._as_input)
+        gemm_tuned.fn(grad_y, self.weight, grad_x, added, config=GRAD_MLP_INPUT, concat_layout=self._as_input)
         return grad_x
 
     def add_weight_gradient(self, x: torch.Tensor, grad_y: torch.Tensor) -> None:
@@ -88,10 +88,12 @@ class _Swiglu(_SquaredRelu):
     _through = staticmethod(gemm_dgated_tuned.fn)
     _as_input, _as_output = ("B",), ("out",)
 
-    def adapter_gradients(self, x: torch.Tensor, grad_y: torch.Tensor, b: torch.Tensor) -> Gradients:
-        grad_a, grad_b = super().adapter_gradients(x, grad_y, torch.stack(b.chunk(2), 1).flatten(0, 1))
-        assert grad_b is not None
-        return grad_a, torch.cat([grad_b[::2], grad_b[1::2]])
+    def low_gradient(self, grad_y: torch.Tensor) -> torch.Tensor | None:
+        return None if self.a is None else grad_y @ torch.stack(self.b.chunk(2), 1).flatten(0, 1)
+
+    def own_gradients(self, x: torch.Tensor, grad_y: torch.Tensor, grad_low: torch.Tensor | None) -> Gradients:
+        *others, grad_b = super().own_gradients(x, grad_y, grad_low)
+        return *others, None if grad_b is None else torch.cat([grad_b[::2], grad_b[1::2]])
 
 
 class _Fp8Swiglu(Fp8Linear):
@@ -101,5 +103,8 @@ class _Fp8Swiglu(Fp8Linear):
         active = swiglu.quantised(wide := self.forward(x))
         return [wide, active], active
 
-    def through(self, last: Linear, grad_y: fp8.Rows, wide: torch.Tensor, active: fp8.Rows) -> tuple[fp8.Rows, ...]:
-        return swiglu.quantised_gradient(wide, last.input_gradient(grad_y)), active
+    def through(
+        self, last: Linear, grad_y: fp8.Rows, wide: torch.Tensor, active: fp8.Rows
+    ) -> tuple[fp8.Rows, Gradients]:
+        grad_active, own = last.row_backward(active, grad_y)
+        return swiglu.quantised_gradient(wide, grad_active), own

@@ -29,7 +29,7 @@ SYMBOL, SLOT = "*", "attention_layer"
 def spec(model: Architecture, linear: Linears) -> ModuleSpec:
     head_norm = Norm if model.attention.qk_norm else None
     parts = SelfAttentionSubmodules(
-        linear_qkv=linear.after_norm,
+        linear_qkv=linear.before_attention,
         core_attention=partial(CoreAttention, scale=model.attention.scale),
         linear_proj=linear.row,
         q_layernorm=head_norm,
