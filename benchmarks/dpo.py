@@ -115,7 +115,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     parser.add_argument("--only", help="ours, or trl-N for micro-batches of N pairs")
-    parser.add_argument("--micro-batch", type=int, nargs="+", default=[4, 8])
+    parser.add_argument("--micro-batch", type=int, nargs="+", default=[4], help="8 does not fit on 80 GB with 2B")
     for name, default in {"steps": 4, "batch": 64, "prompt": 1024, "answer": 256}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()

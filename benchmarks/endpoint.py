@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 from statistics import fmean
 
-from benchmarks.turns import run_all
+from benchmarks.turns import busy_share, run_all
 
 TASK = Path(__file__).with_name("endpoint_task.py")
 PLAYERS = {"environment": f"rollout.environment={TASK}:Desk", "agent": f"rollout.agent={TASK}:agent"}
@@ -34,11 +34,12 @@ def measure(options: argparse.Namespace, folder: Path) -> dict[str, float]:
     settings += [f"rollout.max_turns={options.turns}", f"rollout.max_turn_tokens={options.turn_tokens}"]
     settings += [f"rollout.max_new_tokens={options.context - 64}", f"rollout.images={bool(options.screen)}"]
     start_logging()
-    run_rl(load_recipe(None, [*settings, PLAYERS[options.only], *options.overrides]))
+    with busy_share(card := {}):
+        run_rl(load_recipe(None, [*settings, PLAYERS[options.only], *options.overrides]))
     run = RunFolder(folder / "run")
     steps, episodes = run.metrics()[1:], run.rollouts(options.steps).read_bytes().splitlines()
     names = ["timing_s/step", "timing_s/gen", "timing_s/update_actor", "num_turns/mean", "rollout/logprob_diff_mean"]
-    figures = {name: fmean(step[name] for step in steps) for name in names}
+    figures = {name: fmean(step[name] for step in steps) for name in names} | {"card_gib": card.get("card_gib", 0)}
     return figures | {"tokens": fmean(len(json.loads(line)["tokens"]) for line in episodes)}
 
 

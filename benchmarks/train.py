@@ -7,10 +7,20 @@ import sys
 MOE = "35B-A3B-4-layers"
 CASES = {
     "2B": ["ours 2B --variations 30", "megatron 2B", "liger 2B", "bshd 2B --repeats 1"],
-    "moe": [f"ours {MOE} --no-step", f"megatron {MOE} --no-step"],
     "0.8B": ["ours 0.8B", "megatron 0.8B"],
-    "9B": ["ours 9B-8-layers --no-step", "megatron 9B-8-layers --no-step"],
-    "27B": ["ours 27B-4-layers --no-step", "megatron 27B-4-layers --no-step"],
+    **{
+        size: [
+            f"{contender} {shape} {keys} --no-step"
+            for contender, keys in (("ours", ""), ("ours", "model.fp8=true"), ("megatron", ""), ("megatron-fp8", ""))
+        ]
+        for size, shape in (("9B", "9B-8-layers"), ("27B", "27B-4-layers"))
+    },
+    "share": [f"{contender} 27B-16-layers --share 4 --no-step" for contender in ("ours", "megatron")],
+    "moe": [
+        f"ours {MOE} train.optimizer_on_host=true",
+        f"ours {MOE} model.fp8=true --no-step",
+        f"megatron {MOE} --no-step",
+    ],
     **{
         family: [f"ours {shape} --no-step", f"{peer} {shape} --no-step"]
         for family, shape, peer in (
@@ -22,15 +32,11 @@ CASES = {
         )
     },
     "te": ["ours 2B model.backend=te", "ours 2B model.backend=te model.fp8=true"],
-    "lora": ["ours 9B lora.rank=16 train.recompute=full --length 32768"],
-    "auto": [
-        "ours 9B lora.rank=16 train.recompute=auto --length 32768",
-        "ours 2B train.recompute=auto --length 131072 --repeats 1",
-        "ours 9B lora.rank=16 train.recompute=auto --length 262144 --repeats 1",
-    ],
+    "lora": ["ours 9B lora.rank=16 train.recompute=auto --length 32768", "peft 9B --length 32768 --recomputed 28"],
     "long": [
-        "ours 2B train.recompute=full --length 131072 --repeats 1",
-        "ours 2B train.recompute=offload --length 262144 --repeats 1",
+        "ours 2B train.recompute=auto train.optimizer_on_host=true --length 131072 --repeats 1",
+        "ours 2B train.recompute=auto --length 262144 --repeats 1",
+        "ours 9B lora.rank=16 train.recompute=auto --length 262144 --repeats 1",
     ],
 }
 

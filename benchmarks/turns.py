@@ -33,14 +33,15 @@ def run_all(module: str, contenders: Iterable[str], together: bool = True) -> No
 
 @contextmanager
 def busy_share(figures: dict[str, float]) -> Iterator[None]:
-    """Adds the share of the block's time in which a kernel was running, as the driver reports it."""
+    """Adds the share of the block's time in which a kernel ran, and the most memory in use, as the driver has them."""
     if not shutil.which("nvidia-smi"):
         yield
         return
-    query = ["nvidia-smi", "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits", "--loop-ms=100"]
+    query = ["nvidia-smi", "--query-gpu=utilization.gpu,memory.used", "--format=csv,noheader,nounits", "--loop-ms=100"]
     with subprocess.Popen(query, stdout=subprocess.PIPE, text=True) as watcher:
         try:
             yield
         finally:
             watcher.terminate()
-        figures["gpu_busy"] = fmean(map(int, watcher.communicate()[0].split() or "0")) / 100
+        readings = list(map(int, watcher.communicate()[0].replace(",", "").split())) or [0, 0]
+        figures |= {"gpu_busy": fmean(readings[::2]) / 100, "card_gib": max(readings[1::2]) / 1024}

@@ -8,6 +8,7 @@ BARS = {
     "GRPO step, Qwen3.5-0.8B, against TRL": ("| 0.8B | ours | E", "TRL"),
     "GRPO step, Qwen3.5-0.8B, against verl": ("| | ours | F", "verl"),
     "Training, 4 layers of 35B-A3B, against Megatron + TE": ("| 35B-A3B, 4 layers", "Megatron + TE"),
+    "Training, 4 layers of Kimi Linear, against Megatron + TE": ("| Kimi-Linear", "Megatron + TE"),
     "Training, Nemotron-3-Nano-4B, against transformers": ("| Nemotron-3-Nano-4B", "transformers"),
     "Training, Qwen3.5-2B, against Megatron + TE": ("| 2B | ours", "Megatron + TE"),
     "Training, 3 layers of DeepSeek-V3, against Megatron + TE": ("| DeepSeek-V3", "Megatron + TE"),
