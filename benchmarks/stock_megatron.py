@@ -48,10 +48,8 @@ class Packed:
         if options.share == 1:
             world.join()
         parallel_state.initialize_model_parallel(options.share, create_gloo_process_groups=False)
-        self.options = self.options | {
-            "tensor_model_parallel_size": options.share,
-            "sequence_parallel": options.share > 1,
-        }
+        layout = {"tensor_model_parallel_size": options.share, "sequence_parallel": options.share > 1}
+        self.options = self.options | layout
         tensor_parallel.model_parallel_cuda_manual_seed(0)
         weight_gradients.apply(embedding=False)  # in place of Apex, for its output layer
         self.pack, model = options.pack, self._build(config)
@@ -93,16 +91,15 @@ class Packed:
         return get_megatron_optimizer(options, [self.model], use_gloo_process_groups=False).step
 
     def _batches(self, samples: list[Sample]) -> list[tuple[torch.Tensor, Any]]:
+        multiple = 16 * self.model.config.tensor_model_parallel_size  # for FP8 and sequence parallelism
         return [
             (tokens, PackedSeqParams("thd", bounds, bounds, max_seqlen_q=longest, max_seqlen_kv=longest))
-            for tokens, bounds, longest in packed(
-                samples, self.pack, multiple=16 * self.model.config.tensor_model_parallel_size
-            )
+            for tokens, bounds, longest in packed(samples, self.pack, multiple)
         ]
 
 
 class Fp8(Packed):
-    """Scaled by each tensor's recent values, with the weights kept in FP8 between micro-batches: its fastest recipe."""
+    """With delayed scaling, which needs no pass for a tensor's largest value, and FP8 weights kept for the pass."""
 
     options = Packed.options | {"fp8": "hybrid", "fp8_recipe": "delayed", "fp8_amax_history_len": 16}
 
