@@ -17,8 +17,8 @@ class Ours:
         hush_megatron()
         from mcore_rl.trainer import Trainer
 
-        recipe = load_recipe(None, [f"train.tokens_per_microbatch={options.pack}", *options.overrides])
-        recipe.parallel.tp = options.share
+        settings = [f"train.tokens_per_microbatch={options.pack}", f"parallel.tp={options.share}"]
+        recipe = load_recipe(None, settings + options.overrides)
         if not options.no_step:
             self.trainer = Trainer(recipe, RandomSource(folder, config))
             return

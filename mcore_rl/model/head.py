@@ -64,7 +64,7 @@ class Head(torch.nn.Module):
         grad_hidden = torch.empty_like(hidden)
         form = Powers if self.tp.size() == 1 and Powers.applies(rows) else partial(Logits, combine=self._combine)
         in_fp8 = None
-        if self.fp8 and task.gradient and form is Powers:
+        if self.fp8 and form is Powers:
             from mcore_rl.kernels.hopper.fp8_head import Fp8Gradients
 
             in_fp8 = Fp8Gradients(rows)

@@ -1,5 +1,7 @@
 """The two products of the head's backward pass, in FP8. The logits themselves stay in bf16."""
 
+from functools import cached_property
+
 import torch
 
 from mcore_rl.kernels.hopper.scaled import multiply
@@ -8,7 +10,12 @@ from mcore_rl.kernels.triton import fp8
 
 class Fp8Gradients:
     def __init__(self, rows: torch.Tensor) -> None:
-        self._columns = _columns(rows)
+        self._rows = rows
+
+    @cached_property
+    def _columns(self) -> fp8.Rows:
+        """A loss that uses the entropy never needs them."""
+        return fp8.quantise_columns(self._rows)
 
     def __call__(
         self,
@@ -29,8 +36,4 @@ class Fp8Gradients:
         multiply(fp8.Rows(straight, factors[:, 0] * across.scales[0]), self._columns, grad_inputs)
         if total is not None:
             scaled = torch.mul(inputs, factors, out=torch.empty_like(inputs))
-            multiply(across, _columns(scaled), total)
-
-
-def _columns(x: torch.Tensor) -> fp8.Rows:
-    return fp8.quantise_columns(x, fp8.quantise(x).scales.max())
+            multiply(across, fp8.quantise_columns(scaled), total)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from mcore_rl.kernels.hopper.products import FORWARD, GRAD_INPUT, add_weight_gradient, product
+from mcore_rl.kernels.hopper.products import FORWARD, GRAD_INPUT, add_weight_gradient, as_rows, product
 from mcore_rl.kernels.hopper.scaled import multiply
 from mcore_rl.kernels.triton import fp8, norm
 from mcore_rl.patches.weight_gradients import already_added
@@ -61,7 +61,7 @@ def _after(work: Any, result: torch.Tensor) -> Callable[[], torch.Tensor]:
 class Linear:
     """One call of a layer. TP divides a column layer's outputs, and a row layer's inputs: the wide side of each.
 
-    An adapter a, b adds no pass over that side. It lengthens the sum of a product that writes the wide side, and is
+    An adapter a, b never writes that side again. It lengthens the sum of a product that writes it, and is
     an addend of one that reads it. Merged into a bf16 weight, its small values would be rounded away.
     """
 
@@ -69,10 +69,10 @@ class Linear:
         self.setting, self.weight, self.a, self.b = setting, weight, a, b
 
     def operand(self, x: torch.Tensor) -> Operand:
-        return x.contiguous().view(-1, x.shape[-1])
+        return as_rows(x)
 
     def normalised(self, x: torch.Tensor, scale: torch.Tensor, eps: float, centred: bool) -> Operand:
-        return self.operand(norm.forward(x, scale, None, eps, centred))
+        return as_rows(norm.forward(x, scale, None, eps, centred))
 
     def forward(self, x: Operand, added: torch.Tensor | None = None) -> torch.Tensor:
         return product(x, self.weight.T, FORWARD, added)
@@ -98,7 +98,7 @@ class Linear:
         if not self.setting.needs_output:
             return torch.empty_like(residual)
         if self.setting.tp is None and self.a is None:
-            return self.forward(x, residual.contiguous().view(-1, len(self.weight))).view(residual.shape)
+            return self.forward(x, as_rows(residual)).view(residual.shape)
         y = self.forward(x, None if self.a is None else x @ self.a.T @ self.b.T)
         return residual + self.setting.summing(y)().view(residual.shape)
 
@@ -152,8 +152,7 @@ class Fp8Linear(Linear):
 
     def input_gradient(self, grad_y: fp8.Rows, added: torch.Tensor | None = None) -> torch.Tensor:
         grad_x = self.weight.new_empty(len(grad_y.scales), self.weight.shape[1])
-        scales = fp8.quantise(self.weight).scales if self._weight_scales is None else self._weight_scales
-        return multiply(grad_y, fp8.quantise_columns(self.weight, scales.max()), grad_x, added)
+        return multiply(grad_y, fp8.quantise_columns(self.weight, self._weight_scales), grad_x, added)
 
     def add_weight_gradient(self, x: fp8.Rows, grad_y: fp8.Rows) -> None:
         left, right = map(fp8.transposed, fp8.balanced(grad_y, x))

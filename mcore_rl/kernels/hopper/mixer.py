@@ -22,7 +22,8 @@ class Enter(torch.autograd.Function):
         setting: Setting = PLAIN,
         *adapter: torch.Tensor | None,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        ctx.linear, ctx.norm = linear, _ = setting.linear(weight, *adapter), (scale, eps, centred)
+        ctx.linear = linear = setting.linear(weight, *adapter)
+        ctx.norm = scale, eps, centred
         normed = linear.normalised(x, scale, eps, centred)
         keep(ctx, x, normed)
         return linear.column_forward(setting.gathering(normed)()).unsqueeze(1), x

@@ -25,8 +25,8 @@ GRAD_HEAD = GRAD_INPUT
 
 def product(a: torch.Tensor, b: torch.Tensor, tile: GemmConfig, added: torch.Tensor | None = None) -> torch.Tensor:
     """a @ b + added, for a matrix b. `tile` is for short sums."""
-    y, added = a.new_empty(*a.shape[:-1], b.shape[1]), None if added is None else _rows(added)
-    gemm_tuned.fn(_rows(a), b, _rows(y), added, config=DEEP if len(b) > 4096 else tile)
+    y, added = a.new_empty(*a.shape[:-1], b.shape[1]), None if added is None else as_rows(added)
+    gemm_tuned.fn(as_rows(a), b, as_rows(y), added, config=DEEP if len(b) > 4096 else tile)
     return y
 
 
@@ -34,14 +34,14 @@ def add_weight_gradient(
     inputs: torch.Tensor, by_output: torch.Tensor, total: torch.Tensor, tile: GemmConfig | None = None
 ) -> None:
     tile = tile or _best_fit(*total.shape, torch.cuda.get_device_properties(total.device).multi_processor_count)
-    gemm_tuned.fn(_rows(by_output).T, _rows(inputs), total, add_to_output=True, config=tile)
+    gemm_tuned.fn(as_rows(by_output).T, as_rows(inputs), total, add_to_output=True, config=tile)
 
 
 def add_expert_gradients(
     inputs: torch.Tensor, grad_output: torch.Tensor, total: torch.Tensor, bounds: torch.Tensor
 ) -> None:
     """`total` is [E, out, in], and `bounds` [E + 1] are the experts' first rows. An expert's sum is a short one."""
-    gemm_tuned.fn(grad_output.T, _rows(inputs), total, cu_seqlens_k=bounds, add_to_output=True, config=FORWARD)
+    gemm_tuned.fn(grad_output.T, as_rows(inputs), total, cu_seqlens_k=bounds, add_to_output=True, config=FORWARD)
 
 
 @cache
@@ -55,5 +55,5 @@ def _best_fit(rows: int, columns: int, processors: int) -> GemmConfig:
     return min(GRAD_WEIGHT, key=time)
 
 
-def _rows(x: torch.Tensor) -> torch.Tensor:
+def as_rows(x: torch.Tensor) -> torch.Tensor:
     return x.contiguous().view(-1, x.shape[-1])

@@ -51,7 +51,8 @@ def row_blocks(width: int, held: int = 1) -> dict[str, int]:
 
 @triton.jit
 def _quantise(X, Q, S, C: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr):
-    row, parts, places, insides = tl.program_id(0).to(tl.int64), (), (), ()
+    row = tl.program_id(0).to(tl.int64)
+    parts, places, insides = (), (), ()  # type: (tuple, tuple, tuple)
     for first in tl.static_range(0, C, BLOCK):
         columns = first + tl.arange(0, BLOCK)
         parts += (tl.load(X + row * C + columns, columns < C, 0.0).to(tl.float32),)
@@ -88,9 +89,10 @@ def transposed(rows: Rows) -> Rows:
     return _transposed(*rows, rows.scales.max(), rows.values.dtype)
 
 
-def quantise_columns(x: torch.Tensor, scale: torch.Tensor) -> Rows:
-    """The transpose of x, with one `scale`."""
-    return _transposed(x, None, scale, torch.float8_e4m3fn)
+def quantise_columns(x: torch.Tensor, scales: torch.Tensor | None = None) -> Rows:
+    """The transpose of x, with the largest of its rows' `scales`. Without them, finding them takes a pass."""
+    scales = quantise(x).scales if scales is None else scales
+    return _transposed(x, None, scales.max(), torch.float8_e4m3fn)
 
 
 def balanced(first: Rows, second: Rows) -> tuple[Rows, Rows]:

@@ -43,7 +43,8 @@ def _backward(X, S, DY, DX, DS, C: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 def _quantised(X, DY, Q, S, C: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr):
-    row, parts, places, insides = tl.program_id(0).to(tl.int64), (), (), ()
+    row = tl.program_id(0).to(tl.int64)
+    parts, places, insides = (), (), ()  # type: (tuple, tuple, tuple)
     for first in tl.static_range(0, C, BLOCK):
         columns = first + tl.arange(0, BLOCK)
         inside, at = columns < C, row * 2 * C + columns
