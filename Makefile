@@ -5,7 +5,7 @@ BIN := .venv/bin
 QUICK := OMP_NUM_THREADS=1 $(BIN)/pytest -m "not full" --durations=10 -p no:cacheprovider
 NVIDIA := $(CURDIR)/.venv/lib/python3.12/site-packages/nvidia
 
-.PHONY: install demo lint test test-rl test-others test-full lock te
+.PHONY: install demo lint test test-rl test-others test-full lock te sglang
 
 install: .venv/installed
 
@@ -33,6 +33,15 @@ test-full: lint
 
 lock: $(UV)
 	$(UV) pip compile --quiet pyproject.toml --extra dev --python $(PYTHON) --no-header --no-annotate -o requirements.lock
+	$(UV) pip compile --quiet requirements-sglang.in --python $(PYTHON) --no-header --no-annotate -o requirements-sglang.lock
+
+# SGLang cannot share .venv. `rollout.engine: sglang` starts its server from this environment.
+sglang: .venv-sglang/installed
+
+.venv-sglang/installed: requirements-sglang.lock | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv-sglang
+	$(UV) pip sync --quiet --python .venv-sglang/bin/python --compile-bytecode requirements-sglang.lock
+	touch $@
 
 te: install
 	$(UV) pip install --python $(BIN)/python pybind11 wheel onnx onnxscript importlib-metadata nvdlfw-inspect

@@ -25,9 +25,10 @@ from benchmarks.turns import Turn, busy_share, run_all
 from benchmarks.workload import response_lengths
 from mcore_rl.bridges.formats import open_model
 from mcore_rl.inference.engine import EngineSpec, Sampling
+from mcore_rl.inference.processes import OWNER
 from mcore_rl.inference.sampler import Sampler
 from mcore_rl.inference.vllm.arguments import engine_arguments
-from mcore_rl.inference.vllm.environment import DECODE_STEPS, ENVIRONMENT, MEETING, OWNER
+from mcore_rl.inference.vllm.environment import DECODE_STEPS, ENVIRONMENT, MEETING
 from mcore_rl.recipe import Recipe, load_recipe
 
 N, LONGEST_PROMPT, CACHE_BYTES = 8, 110, 16 * 2**30

@@ -253,8 +253,8 @@ class PolicyUpdate:
         gap = found["fresh/mean"] if math.isfinite(drift) else drift
         if not gap <= limit:
             raise UpdateRefused(
-                f"In step {self._step} the log-probabilities of vLLM and the trainer differ by {gap:.3g} "
-                f"on average, and rollout.max_logprob_diff is {limit}. No update was made."
+                f"In step {self._step} the log-probabilities of {self.rollout.engine_name} and the trainer differ by "
+                f"{gap:.3g} on average, and rollout.max_logprob_diff is {limit}. No update was made."
             )
         metrics = {"rollout/logprob_diff_mean": gap, "rollout/logprob_diff_max": found["fresh/max"]}
         return metrics | ({"rollout/logprob_drift_mean": drift} if self._has_probe else {})

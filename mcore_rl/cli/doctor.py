@@ -32,13 +32,14 @@ def run() -> int:
     from mcore_rl.bridges.families import read_architecture
     from mcore_rl.distributed.devices import gpu_count
     from mcore_rl.errors import UserError
+    from mcore_rl.inference.sglang import installation as sglang
     from mcore_rl.kernels.choice import describe_kernels
     from mcore_rl.patches import packed_batches
     from mcore_rl.toy.model import toy_config
 
     needed = [Requirement(line) for line in metadata.requires("mcore-rl") or () if "extra ==" not in line]
     pinned = {need.name: need for need in needed if need.specifier or need.name == "triton"}
-    versions = {name: _version(name) for name in ("mcore-rl", *pinned, *OPTIONAL)}
+    versions = {name: _version(name) for name in ("mcore-rl", *pinned, *OPTIONAL)} | {"sglang": sglang.version()}
     print(
         f"Python {platform.python_version()}", *(f"{name} {found or '-'}" for name, found in versions.items()), sep="\n"
     )
@@ -64,6 +65,8 @@ def run() -> int:
             problems.append(f"{name} is {found or 'missing'}, but this release needs {need}. Install that.")
     if versions["transformer-engine"] and gpus and _fails("import transformer_engine.pytorch"):
         problems.append("Transformer Engine does not load, which also breaks Megatron and peft. Rebuild or remove it.")
+    if sglang.environment().exists():
+        problems += sglang.problems()
     print("", *(f"Trap: {problem}" for problem in problems or ()), sep="\n")
     print(f"{len(problems)} of the known traps apply." if problems else "None of the known traps applies.")
     return int(bool(problems))

@@ -49,7 +49,7 @@ def _show(plan: Plan, given: Recipe, cluster: Cluster) -> None:
     if plan.save_copy:
         print(f"A save goes on in the background if a node has room for a copy of {plan.save_copy / GIB:.1f} GiB.\n")
     if plan.engine:
-        _table("vLLM, GiB", {"GPU": plan.engine.gpu}, "awake")
+        _table(f"{plan.recipe.rollout.engine_name}, GiB", {"GPU": plan.engine.gpu}, "awake")
         _show_concurrency(plan.recipe, plan.engine, len(plan.arrangement.engines))
 
 

@@ -1,6 +1,6 @@
 """What an inference engine has to do: tokens in, tokens out, and new weights on request."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -92,6 +92,11 @@ class EngineSpec:
         settings = recipe.data.max_pixels, recipe.algorithm.router_replay, sleeps and on_gpu, recipe.train.seed
         return cls(source, recipe.rollout, context, on_gpu, vision, *settings)
 
+    @property
+    def family(self) -> str:
+        """The model's `model_type`, which is the same with and without a vision tower."""
+        return self.source.config["model_type"].removesuffix("_text")
+
     def __post_init__(self) -> None:
         self._check()
         config, source, recurrent = self.config, self.source, is_recurrent(self.source.model)
@@ -120,8 +125,6 @@ class EngineSpec:
             )
         if self.vision and not self.source.has(VISION):
             raise UserError(f"There are images, but the model in {self.source.folder} has no vision tower.")
-        if model.short_conv and not model.tied_head:
-            raise UserError("vLLM always ties LFM2's head to its embedding, but this model has a head of its own.")
         if self.return_routes and not model.moe:
             raise UserError("algorithm.router_replay is set, but the model has no router.")
         if config.draft_tokens:
@@ -144,7 +147,15 @@ class Engine(Protocol):
 
     @staticmethod
     def check_settings(config: RolloutConfig) -> None:
-        """Refuses, before anything starts, what this engine cannot do."""
+        """Refuses, before any file is read, what this engine cannot do."""
+
+    @staticmethod
+    def check_spec(spec: EngineSpec) -> None:
+        """Refuses a model, data or a device that it cannot serve."""
+
+    @staticmethod
+    def installation_problems() -> Iterable[str]:
+        """Says what would keep it from starting on this machine."""
 
     async def prepare(self, spec: EngineSpec, seed: int) -> None:
         """Begins, in the background, as much of its start as needs no GPU memory."""

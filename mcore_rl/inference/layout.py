@@ -1,4 +1,4 @@
-"""How an engine's ranks divide a model, which layouts cannot be, and the memory that a push to them needs."""
+"""How an engine's ranks divide a model, which layouts cannot be, and the memory that they and a push to them need."""
 
 import math
 from typing import NamedTuple
@@ -15,6 +15,10 @@ from mcore_rl.recipe import ParallelConfig, RolloutConfig
 VOCABULARY_PADDING = 64
 COMMUNICATOR_BYTES = 2**27
 """An allowance for the GPU memory of a route's NCCL communicator."""
+OUTSIDE_TORCH = 2**30
+"""GPU memory for CUDA graphs, kernels and libraries' workspaces."""
+LOGIT_BYTES = 14
+"""Sampling holds the logits in bf16, and in fp32 their copy, the probabilities and the noise."""
 
 
 class PushMemory(NamedTuple):
@@ -27,7 +31,7 @@ class PushMemory(NamedTuple):
 
 
 def check_layout(config: RolloutConfig, model: Architecture, router_replay: bool) -> None:
-    """Refuses the `tp`, `pp` and `expert_parallel` with which vLLM cannot serve this model."""
+    """Refuses the `tp`, `pp` and `expert_parallel` with which an engine cannot serve this model."""
     tp, moe, kv_heads = config.tp, model.moe, model.attention.kv_heads
     if config.expert_parallel and not moe:
         raise UserError("rollout.expert_parallel is set, but the model has no experts.")
@@ -73,6 +77,20 @@ def shares(config: RolloutConfig, model: Architecture) -> list[Share]:
             own = range(experts * rank // config.tp, experts * (rank + 1) // config.tp)
             result.append(Share(dense, moe, frozenset(own if config.expert_parallel else range(experts))))
     return result
+
+
+def graph_sizes(sequences: int) -> list[int]:
+    """Returns the batch sizes for which a decode step is captured as a CUDA graph."""
+    return [size for size in (1, 2, 4, 8, 16, 24, 32, 48, *range(64, sequences, 32)) if size < sequences] + [sequences]
+
+
+def working_bytes(model: Architecture, tp: int, sequences: int, prefill_tokens: int) -> float:
+    """A layer's activations in the largest prefill, and the logits of the largest batch, which every rank samples."""
+    widest = 3 * model.dense_channels / tp
+    if model.moe:
+        widest = max(widest, model.moe.top_k * 2 * max(model.hidden_size, 2 * model.mlp_width / tp))
+    activations = 2 * prefill_tokens * (4 * model.hidden_size + widest)
+    return activations + LOGIT_BYTES * sequences * model.vocab_size + OUTSIDE_TORCH
 
 
 def most_routes(config: RolloutConfig, parallel: ParallelConfig) -> tuple[int, int]:

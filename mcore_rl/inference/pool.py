@@ -13,12 +13,11 @@ from mcore_rl.distributed.handle import Actor, ActorDied
 from mcore_rl.distributed.placement import Slot
 from mcore_rl.errors import RunError
 from mcore_rl.inference.engine import Completion, Engine, EngineSpec, Sampling
+from mcore_rl.inference.engines import ENGINES
 from mcore_rl.inference.transfer.push import WeightSource
-from mcore_rl.inference.vllm.engine import VllmEngine
 from mcore_rl.utils.event_loop import EventLoop
 from mcore_rl.utils.logs import log
 
-ENGINE: type[Engine] = VllmEngine
 CLOSING_SECONDS = 3
 
 
@@ -125,14 +124,24 @@ class EnginePool(Engines):
             actor.kill()
 
     def _spawn(self, slot: Slot) -> Actor[Engine]:
-        return Actor(slot, ENGINE, self.spec.on_gpu, slot.followers, max_concurrency=2**20)
+        return Actor(slot, ENGINES[self.spec.config.engine], self.spec.on_gpu, slot.followers, max_concurrency=2**20)
 
     async def _prepare(self, index: int) -> None:
         seed = (self.spec.seed + 7919 * index + 104729 * (self.version + 31 * self.restarts)) % 2**31
-        await self.loop.unless_interrupted(_explained(self.actors[index].remote.prepare(self.spec, seed)))
+        await self._starting(self.actors[index].remote.prepare(self.spec, seed))
 
     async def _boot(self, index: int) -> str | None:
-        return await self.loop.unless_interrupted(_explained(self.actors[index].remote.start()))
+        return await self._starting(self.actors[index].remote.start())
+
+    async def _starting[T](self, call: Awaitable[T]) -> T:
+        async def explained() -> T:
+            try:
+                return await call
+            except Exception as error:
+                name, cause = self.spec.config.engine_name, getattr(error, "cause", error)
+                raise RunError(f"{name} did not start; its own messages are above. {cause}") from None
+
+        return await self.loop.unless_interrupted(explained())
 
     async def _revive(self) -> None:
         states = await asyncio.gather(*(engine.check() for engine in self.engines), return_exceptions=True)
@@ -150,10 +159,3 @@ class EnginePool(Engines):
         self.actors[index], self._connected = self._spawn(self.slots[index]), False
         await self._prepare(index)
         await self._boot(index)
-
-
-async def _explained[T](starting: Awaitable[T]) -> T:
-    try:
-        return await starting
-    except Exception as error:
-        raise RunError(f"vLLM did not start; its own messages are above. {getattr(error, 'cause', error)}") from None

@@ -18,7 +18,8 @@ from mcore_rl.data.renderer import Renderer
 from mcore_rl.distributed import cluster
 from mcore_rl.distributed.placement import place, without_trainer
 from mcore_rl.inference.engine import Completion, EngineSpec, Sampling, most_positions
-from mcore_rl.inference.pool import ENGINE, EnginePool
+from mcore_rl.inference.engines import ENGINES, require_startable
+from mcore_rl.inference.pool import EnginePool
 from mcore_rl.inference.transfer.files import FileWeights
 from mcore_rl.inference.transfer.local import HasWeights, LocalWeights
 from mcore_rl.model.additions import choose_lora
@@ -46,7 +47,7 @@ class Sampler:
         `placed` is called before the engines start, to start something beside them.
         """
         require(recipe, "model.path")
-        ENGINE.check_settings(recipe.rollout)
+        ENGINES[recipe.rollout.engine].check_settings(recipe.rollout)
         self.recipe, self.source = recipe, source or open_model(recipe.model.path)
         lora = choose_lora(recipe.lora, self.source.rules)
         longest = recipe.data.max_length + recipe.rollout.max_new_tokens
@@ -60,6 +61,7 @@ class Sampler:
             spec = EngineSpec.of(
                 recipe, self.source, context, gpus > 0, vision or config.images, sleeps=recipe.rollout.sleep
             )
+            require_startable(spec)
             if not recipe.ray.address:
                 stack.enter_context(cluster.connected(None, gpus))
             self.loop = EventLoop()

@@ -1,6 +1,6 @@
-"""The memory of a vLLM engine, and the sequences that its cache holds.
+"""The memory of an engine, and the sequences that its cache holds.
 
-The cache is a pool of equal blocks. Layers of one kind form groups, and a block has one page for each layer of a group.
+vLLM's cache is a pool of equal blocks. Layers of one kind form groups, and a block has a page for each layer of one.
 A page holds a layer's keys and values for `block_tokens` tokens, or its recurrent state for one sequence.
 """
 
@@ -9,21 +9,15 @@ from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from mcore_rl.bridges.architecture import Architecture
 from mcore_rl.bridges.mixers import MIXERS
 from mcore_rl.inference.engine import EngineSpec
-from mcore_rl.inference.layout import stages
+from mcore_rl.inference.layout import stages, working_bytes
+from mcore_rl.inference.sglang.memory import SPARE_TOKENS, budget
 from mcore_rl.inference.vllm.arguments import engine_arguments
 from mcore_rl.inference.vllm.pages import page_of
 from mcore_rl.planning.memory import GIB
 from mcore_rl.planning.parameters import served_parameters
-
-OUTSIDE_TORCH = GIB
-"""What the engine's worker sets aside for CUDA graphs, kernels and libraries."""
-LOGIT_BYTES = 14
-"""Sampling holds the logits in bf16, and in fp32 their copy, the probabilities and the noise."""
 
 
 @dataclass
@@ -42,6 +36,7 @@ class EngineEstimate:
     max_sequences: int
     captures_states: bool
     """Whether CUDA graphs are captured for a recurrent model, for which vLLM wants a block for each sequence."""
+    name: str = "vLLM"
 
     @property
     def sequences(self) -> int:
@@ -49,13 +44,13 @@ class EngineEstimate:
         return self.blocks // (self.kv_blocks + self.state_blocks)
 
     def problems(self, headroom: float) -> list[str]:
-        """Says why vLLM would refuse to start, were its cache smaller by the share `headroom`."""
+        """Says why it would refuse to start, were its cache smaller by the share `headroom`."""
         blocks, remedy = int(self.blocks * (1 - headroom)), "rollout.tp, rollout.pp or rollout.gpu_memory"
         if blocks < self.kv_blocks + self.state_blocks:
             weights, cache = (self.gpu[part] / GIB for part in ("weights", "cache"))
             return [
-                f"vLLM's weights take {weights:.1f} GiB a GPU, which leaves {cache:.1f} GiB for its cache: too little "
-                f"for one sequence. Raise {remedy}."
+                f"{self.name}'s weights take {weights:.1f} GiB a GPU, which leaves {cache:.1f} GiB for its cache: "
+                f"too little for one sequence. Raise {remedy}."
             ]
         if self.captures_states and blocks < self.max_sequences:
             return [
@@ -66,6 +61,28 @@ class EngineEstimate:
 
 
 def estimate_engine(spec: EngineSpec, gpu_bytes: float) -> EngineEstimate:
+    return {"vllm": _vllm, "sglang": _sglang}[spec.config.engine](spec, gpu_bytes)
+
+
+def _sglang(spec: EngineSpec, gpu_bytes: float) -> EngineEstimate:
+    """Its pools have the sizes that we give them. A block is one token here, and states are counted in tokens too."""
+    memory = budget(spec, gpu_bytes)
+    cache = memory.tokens * memory.token_bytes + memory.states * memory.state_bytes
+    return EngineEstimate(
+        gpu={"weights": memory.weights, "working memory": memory.working, "cache": cache},
+        context=spec.context,
+        block_tokens=1,
+        blocks=cache // memory.token_bytes,
+        kv_blocks=spec.context + SPARE_TOKENS,
+        state_blocks=memory.states_per_sequence * memory.state_bytes // memory.token_bytes,
+        block_bytes=memory.token_bytes,
+        max_sequences=memory.sequences,
+        captures_states=False,
+        name=spec.config.engine_name,
+    )
+
+
+def _vllm(spec: EngineSpec, gpu_bytes: float) -> EngineEstimate:
     """Works from the arguments that vLLM would be given, so `rollout.engine_args` count."""
     text_only = copy(spec)
     text_only.vision = False  # the tower is not counted, and its arguments need files
@@ -75,7 +92,7 @@ def estimate_engine(spec: EngineSpec, gpu_bytes: float) -> EngineEstimate:
     block_tokens, token_bytes = page_of(spec, arguments)
     recurrent = [MIXERS[mixer].RECURRENT if mixer else None for mixer in model.mixers] + [False] * bool(drafts)
     kv_groups, state_groups = _groups(recurrent)
-    working = _working_bytes(model, tp, arguments) + OUTSIDE_TORCH
+    working = working_bytes(model, tp, arguments["max_num_seqs"], arguments["max_num_batched_tokens"])
 
     def stage(layers: range) -> EngineEstimate:
         last = layers.stop == len(model.mixers)
@@ -112,12 +129,3 @@ def _groups(recurrent: Sequence[bool | None]) -> list[list[list[int]]]:
     size = max(counts) if max(counts) < 1.5 * min(counts) else min(counts)
     numbers = [math.ceil(len(layers) / size) for layers in kinds]
     return [[layers[i::number] for i in range(number)] for layers, number in zip(kinds, numbers, strict=True)]
-
-
-def _working_bytes(model: Architecture, tp: int, arguments: dict[str, Any]) -> float:
-    """A layer's activations in the largest prefill, and the logits of the largest batch, which every rank samples."""
-    widest = 3 * model.dense_channels / tp
-    if model.moe:
-        widest = max(widest, model.moe.top_k * 2 * max(model.hidden_size, 2 * model.mlp_width / tp))
-    logits = arguments["max_num_seqs"] * model.vocab_size
-    return 2 * arguments["max_num_batched_tokens"] * (4 * model.hidden_size + widest) + LOGIT_BYTES * logits

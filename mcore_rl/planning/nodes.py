@@ -43,7 +43,7 @@ def nodes_spanned(recipe: Recipe, arrangement: Arrangement) -> dict[str, int]:
         "CP": _most_nodes(trainer, parallel.cp, parallel.tp),
         "EP": _most_nodes(trainer, parallel.ep, parallel.etp),
         "expert TP": _most_nodes(trainer, parallel.etp, 1),
-        "vLLM's TP": _most_nodes(engines, recipe.rollout.tp, 1),
+        f"{recipe.rollout.engine_name}'s TP": _most_nodes(engines, recipe.rollout.tp, 1),
     }
 
 

@@ -90,7 +90,7 @@ class Planner:
         return 1 - held / self.cluster.gpu_bytes < rollout.gpu_memory + SPARE_MEMORY
 
     def _engine_problems(self, engine: EngineEstimate, push: PushMemory) -> list[str]:
-        """vLLM measures what it takes, so on a GPU of its own it needs no headroom."""
+        """An engine keeps to its share, so on a GPU of its own it needs no headroom."""
         need, have = total(engine.gpu) + push.engine_gpu, self.cluster.gpu_bytes
         if need <= have:
             return []
@@ -107,7 +107,7 @@ class Planner:
             if (need := total(parts)) > have * (1 - headroom):
                 during = {"step": "while training", "push": "during a push", "export": "during an export"}[name]
                 problems.append(f"A GPU needs {need / GIB:.1f} GiB {during}, and has {_usable(have, headroom)}.")
-                if name != "step" and "vLLM" in parts:
+                if name != "step" and plan.recipe.rollout.engine_name in parts:
                     problems[-1] += f" Lower rollout.gpu_memory{', or set rollout.offload=true' * (not plan.offloads)}."
         return problems
 
@@ -133,8 +133,8 @@ def _phases(plan: Plan, stages: list[Estimate], push: PushMemory) -> dict[str, P
     step = dict(max((stage.gpu for stage in stages), key=total))
     idle = max(({"weights": one.gpu["weights"]} if plan.offloads else _lasting(one) for one in stages), key=total)
     if plan.engine and rollout.colocate:
-        step["vLLM"] = RESERVE if rollout.sleeps else total(plan.engine.gpu)
-        idle["vLLM"] = total(plan.engine.gpu)
+        step[rollout.engine_name] = RESERVE if rollout.sleeps else total(plan.engine.gpu)
+        idle[rollout.engine_name] = total(plan.engine.gpu)
         pushing += push.engine_gpu
     phases = {"step": step} | ({"push": idle | {"buffers": pushing}} if plan.engine else {})
     phases["export"] = idle | {"buffers": stages[0].exporting}

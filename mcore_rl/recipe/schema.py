@@ -162,6 +162,9 @@ class RolloutConfig:
     workers: int | None = later_key(
         None, "Processes that run episodes, tools and rewards. Default: one a node; with agents, up to 8.", min=1
     )
+    engine: str = later_key(
+        "vllm", "What samples. `sglang` needs GPUs, and its own environment.", choices=("vllm", "sglang")
+    )
     engines: int | None = key(None, "Default: as many as the GPUs hold if colocated; otherwise, and on CPU, 1.", min=1)
     tp: int = key(1, "Tensor-parallel ranks of an engine.", min=1)
     pp: int = later_key(1, "Pipeline stages of an engine, each of `tp` ranks.", min=1)
@@ -179,7 +182,7 @@ class RolloutConfig:
     )
     prefix_cache: bool = key(True, "Let an engine reuse the prompt's cache within a group and between turns.")
     draft_tokens: int = key(0, "Tokens that the MTP head drafts at a time. It needs a GPU.", min=0)
-    engine_args: dict[str, Any] = key({}, "Further arguments for vLLM's `AsyncEngineArgs`.")
+    engine_args: dict[str, Any] = key({}, "Further arguments for vLLM's `AsyncEngineArgs`, or SGLang's `ServerArgs`.")
     transport: str = key(
         "auto",
         "How weights reach the engines. `auto`: `ipc`, or else `host`, if colocated; `broadcast` if not.",
@@ -214,6 +217,10 @@ class RolloutConfig:
     def sleeps(self) -> bool:
         """Whether the engines give up their memory during updates."""
         return self.colocate and self.sleep and not self.off_policy
+
+    @property
+    def engine_name(self) -> str:
+        return {"vllm": "vLLM", "sglang": "SGLang"}[self.engine]
 
     @property
     def ranks(self) -> int:

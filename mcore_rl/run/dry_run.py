@@ -18,7 +18,7 @@ from mcore_rl.bridges.tensor_files import Spec, TensorReader
 from mcore_rl.distributed.placement import count_engines, trainer_gpus
 from mcore_rl.distributed.world import layout_for_ranks
 from mcore_rl.inference.engine import EngineSpec, most_positions
-from mcore_rl.inference.pool import ENGINE
+from mcore_rl.inference.engines import ENGINES
 from mcore_rl.planning.nodes import Cluster
 from mcore_rl.recipe import Recipe
 from mcore_rl.recipe.by_source import VERIFIERS
@@ -87,10 +87,12 @@ class DryRun:
 def checked_engine(recipe: Recipe, source: Source) -> EngineSpec:
     """Describes the recipe's engine on GPUs, for the longest prompt that `data.max_length` and the model allow."""
     rollout = recipe.rollout
-    ENGINE.check_settings(rollout)
+    ENGINES[rollout.engine].check_settings(rollout)
     allowed = rollout.longest_episode(recipe.data.max_length)
     context = max(min(allowed, most_positions(source, allowed)), rollout.longest_episode(1))
-    return EngineSpec.of(recipe, source, context, True, rollout.images, rollout.sleeps)
+    spec = EngineSpec.of(recipe, source, context, True, rollout.images, rollout.sleeps)
+    ENGINES[rollout.engine].check_spec(spec)
+    return spec
 
 
 def _names_a_file(*values: object) -> bool:

@@ -15,7 +15,8 @@ from mcore_rl.distributed.hosted import CLOSING_SECONDS
 from mcore_rl.distributed.placement import Slot, count_engines, trainer_gpus
 from mcore_rl.errors import UserError
 from mcore_rl.inference.engine import EngineSpec
-from mcore_rl.inference.pool import ENGINE, EnginePool
+from mcore_rl.inference.engines import ENGINES, require_startable
+from mcore_rl.inference.pool import EnginePool
 from mcore_rl.recipe import Recipe
 from mcore_rl.recipe.layout import world_size
 from mcore_rl.rollout.queue import RolloutQueue
@@ -138,7 +139,7 @@ class RlRun:
 def _checked(recipe: Recipe, stack: ExitStack) -> tuple[Inputs[PromptDataset], EngineSpec, int]:
     """Also returns the number of GPUs."""
     check_algorithm(recipe.algorithm)
-    ENGINE.check_settings(recipe.rollout)
+    ENGINES[recipe.rollout.engine].check_settings(recipe.rollout)
     rollout, gpus = recipe.rollout, cluster.count_gpus(recipe.ray.address, stack)
     if rollout.transport == "ipc" and not gpus:
         raise UserError("rollout.transport=ipc needs GPUs. Use auto.")
@@ -148,6 +149,7 @@ def _checked(recipe: Recipe, stack: ExitStack) -> tuple[Inputs[PromptDataset], E
     inputs.recipe = checked_teachers(inputs.recipe, inputs.renderer, inputs.train, inputs.has_images)
     recipe, context = inputs.recipe, task.prepare(inputs.datasets, inputs.renderer, inputs.source)
     spec = EngineSpec.of(recipe, inputs.source, context, gpus > 0, inputs.has_images, rollout.sleeps)
+    require_startable(spec)
     count_engines(rollout, world_size(recipe.parallel), gpus > 0)
     if gpus:
         check_memory(inputs, gpus, spec)

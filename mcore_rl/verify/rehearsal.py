@@ -86,6 +86,7 @@ def reduced(recipe: Recipe, folder: Path) -> Recipe:
     rollout.pp, rollout.workers = min(rollout.pp, 2), rollout.workers and min(rollout.workers, 2)
     rollout.n, rollout.tp, rollout.engines, rollout.draft_tokens = min(rollout.n, 2), min(rollout.tp, 2), 1, 0
     rollout.max_new_tokens, rollout.transport, rollout.engine_args = min(rollout.max_new_tokens, NEW_TOKENS), "auto", {}
+    rollout.engine = "vllm"  # the only one that runs on a CPU
     for own in rollout.by_source.values():
         own |= {"max_new_tokens": rollout.max_new_tokens}
         own.pop("max_context", None)

@@ -30,7 +30,7 @@ class TrainerWeights(WeightSource):
     def describe(self) -> str:
         ways = " and ".join(sorted({route.transport for route in self.routes}, reverse=True))
         senders = len({route.sender for route in self.routes})
-        return f"Weights reach vLLM by {ways}{f', from {senders} ranks' * (senders > 1)}."
+        return f"Weights reach {self.spec.config.engine_name} by {ways}{f', from {senders} ranks' * (senders > 1)}."
 
     async def open(self, engines: Sequence[Engine]) -> None:
         try:

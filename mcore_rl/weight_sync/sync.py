@@ -83,7 +83,8 @@ class WeightSync:
     async def _start(self, recipe: Recipe, checkpoint: Path | None) -> None:
         """The engines wait only until it is known that they fit. Then both sides compile at the same time."""
         spec, built = self.pool.spec, asyncio.create_task(self._build(recipe, checkpoint))
-        starting = "Starting vLLM" + ", with its kernels and CUDA graphs" * (spec.on_gpu and spec.config.cuda_graphs)
+        graphs = ", with its kernels and CUDA graphs" * (spec.on_gpu and spec.config.cuda_graphs)
+        starting = f"Starting {spec.config.engine_name}{graphs}"
         await asyncio.gather(announced(starting, self.pool.start(built)), self._warm_up_beside_engines(built))
 
     async def _build(self, recipe: Recipe, checkpoint: Path | None) -> None:

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 from uuid import uuid4
 
 import psutil
+import torch
 
 from mcore_rl.algorithms.shares import count_minibatches, deal_groups, summarise_group
 from mcore_rl.algorithms.update import Parcel
@@ -141,3 +142,17 @@ def change_the_tower(rank):
     """A frozen tower is pushed from a copy of its own."""
     rank.trainer.vision.tower.merger.linear_fc2.weight.data *= -20
     rank._tensors._untrained["model.visual.merger.linear_fc2.weight"] *= -20
+
+
+def disturb_weights(rig):
+    def disturb(rank):
+        for shard in rank.trainer.weights.shards:
+            shard.weight.data += 0.5 * shard.weight.data.std().nan_to_num() * torch.randn_like(shard.weight)
+
+    in_trainer(rig, disturb)
+
+
+def restore_weights(rank):
+    from mcore_rl.trainer.checkpoint import load_weights
+
+    load_weights(rank.trainer.source, rank.trainer.weights, rank.trainer.optimizer)

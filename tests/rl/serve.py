@@ -4,7 +4,8 @@ import json
 import os
 import sys
 
-from mcore_rl.inference.vllm.environment import ENVIRONMENT, MEETING, OWNER
+from mcore_rl.inference.processes import OWNER
+from mcore_rl.inference.vllm.environment import ENVIRONMENT, MEETING
 from mcore_rl.patches import vllm_cpu
 
 if __name__ == "__main__":

@@ -1,30 +1,22 @@
 """One real trainer and one real vLLM under Ray, driven a call at a time."""
 
-import asyncio
 import copy
 import json
-import os
 from dataclasses import replace
 
 import numpy as np
-import psutil
 import pytest
-import torch
 
 from mcore_rl.data.order import RowOrder
-from mcore_rl.data.sample import Sample
 from mcore_rl.errors import RunError
-from mcore_rl.inference.engine import Sampling
-from mcore_rl.inference.vllm.arguments import renamed
 from mcore_rl.rollout.queue import RolloutQueue
 from mcore_rl.rollout.server import Purpose
 from mcore_rl.toy.model import toy_config, write_toy
-from mcore_rl.toy.tokenizer import TOKEN_IDS, VOCAB_SIZE
+from mcore_rl.toy.tokenizer import VOCAB_SIZE
 from mcore_rl.utils.stopwatch import Stopwatch
-from tests.rl.helpers import HERE, in_trainer, lines, play, running, update
+from tests.rl.helpers import HERE, disturb_weights, in_trainer, lines, play, restore_weights, running, update
 
 CODE = HERE / "user_code.py"
-LONG = np.random.default_rng(0).integers(256, size=700).tolist()
 
 
 @pytest.fixture(scope="module")
@@ -41,37 +33,8 @@ def rig(tmp_path_factory):
     yield from running(settings)
 
 
-def generate(rig, prompt, **sampling):
-    return rig.wait(rig.pool.generate(0, prompt, Sampling(max_tokens=8, seed=1, **sampling)))
-
-
-def gap(rig, prompt, completion, temperature=1.0):
-    tokens = [*prompt, *completion.tokens]
-    sample = Sample(tokens, np.arange(len(tokens)) >= len(prompt), routes=completion.routes)
-    return np.abs(rig.trainer.score([sample], temperature).logprobs[0] - completion.logprobs).mean()
-
-
-def disturb_weights(rig):
-    def disturb(rank):
-        for shard in rank.trainer.weights.shards:
-            shard.weight.data += 0.5 * shard.weight.data.std().nan_to_num() * torch.randn_like(shard.weight)
-
-    in_trainer(rig, disturb)
-
-
-def restore_weights(rank):
-    from mcore_rl.trainer.checkpoint import load_weights
-
-    load_weights(rank.trainer.source, rank.trainer.weights, rank.trainer.optimizer)
-
-
 def groups(rig, count=3, n=4):
     return [play(rig, row, n) for row in range(count)]
-
-
-def test_both_sides_score_the_tempered_distribution(rig):
-    completion = generate(rig, LONG[:20], temperature=0.5)
-    assert gap(rig, LONG[:20], completion, 0.5) < 0.05 < gap(rig, LONG[:20], completion, 1.0)
 
 
 def test_ids_without_a_token_do_no_harm(rig):
@@ -79,27 +42,6 @@ def test_ids_without_a_token_do_no_harm(rig):
     assert any((one.samples[0].tokens >= VOCAB_SIZE).any() for group in episodes for one in group)
     assert update(rig, episodes)[0]["rollout/logprob_diff_mean"] < 0.05
     rig.sync.push(1)
-
-
-@pytest.mark.parametrize("end", ["<|im_end|>", "<|endoftext|>"])
-def test_either_end_token_stops_a_response_and_is_in_the_loss(rig, end):
-    (episode,) = play(rig, n=1, logit_bias={TOKEN_IDS[end]: 100})
-    (sample,) = episode.samples
-    assert sample.tokens[sample.loss_mask].tolist() == [TOKEN_IDS[end]]
-    assert (episode.truncated, episode.text) == (False, "")
-
-
-def test_no_cache_outlives_an_update(rig):
-    generate(rig, LONG)
-    cached = generate(rig, LONG)
-    assert cached.cached_tokens > 0
-    assert gap(rig, LONG, cached) < 0.05
-    disturb_weights(rig)
-    assert gap(rig, LONG, cached) > 0.1
-    rig.sync.push(2)
-    fresh = generate(rig, LONG)
-    assert fresh.cached_tokens == 0
-    assert gap(rig, LONG, fresh) < 0.05
 
 
 def test_no_advantage_gives_no_gradient_and_no_needless_work(rig):
@@ -187,61 +129,3 @@ def test_flat_groups_are_replaced_by_the_next_prompts(rig, tmp_path, refills):
     assert [one["filtered"] for one in episodes[::2]] == [False] * 8 + [True] * (order.position - 8)
     flat = [first["reward"] == second["reward"] for first, second in zip(episodes[::2], episodes[1::2], strict=True)]
     assert all(flat[8:]) and bool(batch.filtered) == (not any(flat[:8])) == bool(refills)
-
-
-@pytest.mark.full
-def test_a_dead_engine_is_replaced_and_its_request_redone(rig):
-    import ray
-
-    disturb_weights(rig)
-    rig.sync.push(5)
-    actor = psutil.Process(ray.get(rig.pool.actors[0]._ray.__ray_call__.remote(lambda _: os.getpid())))
-    children = actor.children(recursive=True)
-
-    async def interrupted():
-        request = asyncio.create_task(rig.pool.generate(0, LONG[:9], Sampling(max_tokens=300)))
-        await asyncio.sleep(0.2)
-        actor.kill()
-        return await request
-
-    completion = rig.wait(interrupted())
-    assert (rig.pool.restarts, len(completion.tokens)) == (1, 300)
-    assert gap(rig, LONG[:9], completion) < 0.05
-    assert children and not [one for one in children if one.is_running() and one.status() != psutil.STATUS_ZOMBIE]
-
-
-def withhold(rank):
-    whole = rank.trainer.weights.gather
-    rank.trainer.weights.gather = lambda *what: (pair for pair in whole(*what) if "2.mlp.experts.3.up" not in pair[0])
-
-
-def corrupt(rank):
-    (channel,) = rank.sender.channels
-    publish = channel.publish
-
-    def flipped(slot, data, message):
-        data[0] ^= 1
-        return publish(slot, data, message)
-
-    channel.publish = flipped
-
-
-def mend(rank):
-    vars(rank.trainer.weights).pop("gather", None)
-    vars(*rank.sender.channels).pop("publish", None)
-
-
-@pytest.mark.parametrize(("fault", "message"), [(withhold, r"not arrive.*experts\.3\.up"), (corrupt, "was corrupted")])
-def test_a_faulty_push_is_caught_though_no_weight_has_changed(rig, fault, message):
-    in_trainer(rig, fault)
-    with pytest.raises(RunError, match=message):
-        rig.sync.push(6)
-    in_trainer(rig, mend)
-
-
-def test_a_name_that_vllm_drops_in_silence_is_caught(rig):
-    name = "model.layers.1.mlp.experts.2.down_proj.weight"
-    misspelt = {name: "model.language_model.layers.1.mlp.experts.99.down_proj.weight"}
-    rig.wait(rig.pool.engines[0]._expect(renamed(rig.pool.spec) | misspelt))
-    with pytest.raises(RunError, match="were not set"):
-        rig.sync.push(7)

@@ -18,6 +18,7 @@ from mcore_rl.distributed.cluster import check_addresses
 from mcore_rl.errors import UserError
 from mcore_rl.inference.engine import EngineSpec
 from mcore_rl.inference.vllm.arguments import engine_arguments
+from mcore_rl.inference.vllm.engine import VllmEngine
 from mcore_rl.recipe import load_recipe
 from mcore_rl.rollout.records import measure
 from mcore_rl.run.folder import RunFolder
@@ -32,6 +33,7 @@ from tests.rl.helpers import Command, prompt
 
 def gpu_arguments(model, folder, *settings):
     spec = EngineSpec.of(load_recipe(None, settings), open_model(model), 4096, True, False, True)
+    VllmEngine.check_spec(spec)
     return engine_arguments(spec, folder)
 
 

@@ -9,6 +9,7 @@ from mcore_rl.bridges.naming import multimodal_name, spellings
 from mcore_rl.bridges.source import copy_side_files
 from mcore_rl.data.images import ImageReader
 from mcore_rl.inference.engine import EngineSpec
+from mcore_rl.inference.layout import graph_sizes
 from mcore_rl.inference.vllm.pages import page_of
 from mcore_rl.utils.hugging_face import built_in_type
 
@@ -33,7 +34,7 @@ def write_folder(spec: EngineSpec, folder: Path) -> None:
 
 def renamed(spec: EngineSpec) -> dict[str, str]:
     """Returns vLLM's name for each tensor whose plain name it would not know."""
-    if _family(spec) in MULTIMODAL:
+    if spec.family in MULTIMODAL:
         return {name: multimodal_name(name) for name in spec.shapes if not name.startswith("model.visual.")}
     return {name: published for name in spec.shapes if (published := spellings(name, spec.source.model)[0]) != name}
 
@@ -57,7 +58,7 @@ def engine_arguments(spec: EngineSpec, folder: Path) -> dict[str, Any]:
         "model": str(folder),
         "load_format": "dummy",
         "skip_tokenizer_init": not spec.vision,
-        "language_model_only": _family(spec) in MULTIMODAL and not spec.vision,
+        "language_model_only": spec.family in MULTIMODAL and not spec.vision,
         "dtype": "bfloat16" if spec.on_gpu or recurrent else "float32",  # vLLM's GDN has no fp32
         "generation_config": "vllm",  # the model's own may ask for top-k or a repetition penalty
         "logprobs_mode": "processed_logprobs",  # after the temperature
@@ -100,8 +101,7 @@ def engine_arguments(spec: EngineSpec, folder: Path) -> dict[str, Any]:
         arguments["async_scheduling"] = False
         if not arguments["enforce_eager"]:
             # A graph of the whole decode step gives what torch.compile would, without its minutes at every start.
-            sizes = [size for size in (1, 2, 4, 8, 16, 24, 32, 48) if size < config.max_sequences]
-            sizes += [*range(64, config.max_sequences, 32), config.max_sequences]
+            sizes = graph_sizes(config.max_sequences)
             graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": sizes}
             arguments["compilation_config"] = {"mode": 0} | graphs
     arguments |= config.engine_args | {"enable_prefix_caching": spec.prefix_cache}
@@ -114,7 +114,7 @@ def engine_arguments(spec: EngineSpec, folder: Path) -> dict[str, Any]:
 def _config(spec: EngineSpec) -> dict[str, Any]:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-    model, family = spec.source.model, built_in_type(_family(spec))
+    model, family = spec.source.model, built_in_type(spec.family)
     config = {name: value for name, value in spec.source.config.items() if name != "auto_map"}  # vLLM has its own code
     if family in MULTIMODAL and "text_config" not in config:
         config = {"text_config": config, "tie_word_embeddings": model.tied_head}
@@ -122,7 +122,3 @@ def _config(spec: EngineSpec) -> dict[str, Any]:
         config["num_experts_per_tok"] = model.moe.top_k  # vLLM reports routes only if it finds this key
     architecture = MULTIMODAL.get(family) or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family]
     return config | {"model_type": family, "architectures": [architecture]}
-
-
-def _family(spec: EngineSpec) -> str:
-    return spec.source.config["model_type"].removesuffix("_text")

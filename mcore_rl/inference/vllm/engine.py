@@ -62,6 +62,15 @@ class VllmEngine(Host):
         if config.temperature > 2:
             raise UserError(f"rollout.temperature is {config.temperature}, and vLLM takes at most 2.")
 
+    @staticmethod
+    def check_spec(spec: EngineSpec) -> None:
+        if spec.source.model.short_conv and not spec.source.model.tied_head:
+            raise UserError("vLLM always ties LFM2's head to its embedding, but this model has a head of its own.")
+
+    @staticmethod
+    def installation_problems() -> list[str]:
+        return []
+
     async def prepare(self, spec: EngineSpec, seed: int) -> None:
         self._spec, self._images, span = spec, ImageInputs(), None
         if self._followers:

@@ -12,11 +12,7 @@ ENVIRONMENT = {
     "HUMMING_DISABLE_PARALLEL_BUILD": "1",
 }
 """Defaults: what the user has set stays."""
-OWNER = "MCORE_RL_ENGINE_PID"
-"""The process with which vLLM's workers end."""
 MEETING = "MCORE_RL_ENGINE_STORE"
-"""The file at which they meet."""
-GATE = "MCORE_RL_ENGINE_GATE"
-"""A file that is locked until they may take GPU memory."""
+"""The file at which vLLM's workers meet."""
 DECODE_STEPS = "MCORE_RL_DECODE_STEPS"
 """The most tokens of a request for each turn of the scheduler. At 1, scheduler and runner are vLLM's own."""

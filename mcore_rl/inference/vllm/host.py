@@ -1,7 +1,6 @@
 """The processes that start vLLM's ranks, one on each node of an engine. vLLM's own executor joins them."""
 
 import asyncio
-import fcntl
 import os
 import tempfile
 from abc import ABC, abstractmethod
@@ -13,8 +12,9 @@ from mcore_rl.distributed.network import interface_of
 from mcore_rl.distributed.placement import HOST
 from mcore_rl.inference.engine import EngineSpec
 from mcore_rl.inference.layout import stages
+from mcore_rl.inference.processes import lock_gate, own_children
 from mcore_rl.inference.vllm.arguments import decode_steps, engine_arguments, write_folder
-from mcore_rl.inference.vllm.environment import DECODE_STEPS, ENVIRONMENT, GATE, MEETING, OWNER
+from mcore_rl.inference.vllm.environment import DECODE_STEPS, ENVIRONMENT, MEETING
 from mcore_rl.utils.processes import deaf_multiprocessing, kill_descendants
 
 
@@ -38,9 +38,8 @@ class Host(ABC):
             if interface := interface_of(os.environ[HOST]):  # gloo would take the host's name, which may be loopback
                 defaults["GLOO_SOCKET_IFNAME"] = interface
             os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"  # or rank 0 would host a store, on every interface
-        os.environ |= defaults | os.environ | {OWNER: str(os.getpid()), MEETING: f"{self._folder.name}/store"}
-        for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):  # expandable segments break sleep mode
-            os.environ.pop(name, None)
+        os.environ |= defaults | os.environ | {MEETING: f"{self._folder.name}/store"}
+        own_children()
         if not on_gpu:
             from mcore_rl.patches import vllm_cpu
 
@@ -55,9 +54,8 @@ class Host(ABC):
 
     def _begin_boot(self, spec: EngineSpec, seed: int, span: Span | None) -> None:
         """The ranks take no GPU memory until `_gate` is closed."""
-        self._gate = Path(self._folder.name, "gate").open("w")  # noqa: SIM115
-        fcntl.flock(self._gate, fcntl.LOCK_EX)
-        os.environ |= {GATE: self._gate.name, DECODE_STEPS: str(decode_steps(spec))}
+        self._gate = lock_gate(Path(self._folder.name))
+        os.environ[DECODE_STEPS] = str(decode_steps(spec))
         os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"  # our runner and patches build on the first
         layers = stages(spec.source.model, spec.config.pp)
         if len(layers) > 1:

@@ -1,21 +1,22 @@
 """The process in which vLLM runs a model. vLLM imports this module there, by the name of `Worker`."""
 
-import fcntl
 import os
 from typing import Any
 
 import torch
 from vllm.platforms import current_platform
 
-from mcore_rl.inference.transfer.buckets import first_line
+from mcore_rl.bridges.families.blocks import EMBEDDING
+from mcore_rl.bridges.source import VISION
+from mcore_rl.inference.layout import OUTSIDE_TORCH
+from mcore_rl.inference.processes import exit_with_owner, wait_at_gate
 from mcore_rl.inference.transfer.channels import End, Meeting, locate
+from mcore_rl.inference.transfer.loader import Loader
 from mcore_rl.inference.transfer.receiver import Receiver
 from mcore_rl.inference.transfer.routes import Location, Share
-from mcore_rl.inference.vllm.environment import DECODE_STEPS, GATE, MEETING, OWNER
-from mcore_rl.inference.vllm.loader import Loader
+from mcore_rl.inference.vllm.environment import DECODE_STEPS, MEETING
 from mcore_rl.inference.vllm.runner import MultiStepRunner
 from mcore_rl.patches import fresh_states, granite_experts, granite_layers, parallel_autotuning
-from mcore_rl.utils.processes import exit_with
 
 if current_platform.is_cpu():
     from mcore_rl.patches.vllm_cpu.worker import TorchCpuWorker as Base
@@ -24,21 +25,20 @@ else:
 
     from mcore_rl.inference.vllm import layers  # noqa: F401
 
-OUTSIDE_TORCH = 2**30
-"""GPU memory for CUDA graphs, kernels and libraries' workspaces."""
+ON_EVERY_STAGE = {EMBEDDING: "embed_tokens.", VISION: "visual."}
+"""vLLM builds these modules, with such names, also on the pipeline stages that never run them."""
 
 
 class Worker(Base):
     """Its calls for updates return their failures: after an exception, vLLM leaves the other ranks' answers unread."""
 
     def __init__(self, **options: Any) -> None:
-        exit_with(int(os.environ[OWNER]))  # a killed actor cannot stop its children, which would keep the GPU
+        exit_with_owner()
         # On one node, vLLM's ranks would meet at a TCP store, which listens on every interface whatever its address.
         super().__init__(**options | {"distributed_init_method": f"file://{os.environ[MEETING]}"})
 
     def init_device(self) -> None:
-        with open(os.environ.get(GATE, os.devnull)) as gate:
-            fcntl.flock(gate, fcntl.LOCK_SH)
+        wait_at_gate()
         super().init_device()
         fresh_states.apply(self.model_runner)
         if not current_platform.is_cpu():
@@ -79,19 +79,12 @@ class Worker(Base):
 
     def expect(self, shares: list[dict[str, Any]], shapes: dict[str, list[int]], renamed: dict[str, str]) -> None:
         share = Share(**{field: frozenset(members) for field, members in shares[self.rank].items()})
-        self._loader = Loader(self.model_runner.get_model(), self._mtp_head, share, shapes, renamed)
+        own = {name: shape for name, shape in shapes.items() if name in share}
+        unused = [ours for module, ours in ON_EVERY_STAGE.items() if module not in share.dense]
+        self._loader = Loader(self.model_runner.get_model(), self._mtp_head, own, renamed, unused)
 
     def open_channels(self, meeting: list[Any], ends: list[list[Any]]) -> str | None:
         return self._receiver.open(Meeting(*meeting), [End(*end) for end in ends[self.rank]])
 
     def take_update(self, files: list[Any] | None) -> str | None:
-        try:
-            self._loader.begin()
-            if files:
-                self._loader.read_files(*files)
-            elif failure := self._receiver.receive(self._loader.take_bucket):
-                return failure
-            self._loader.finish()
-        except Exception as error:
-            return first_line(error)
-        return None
+        return self._loader.update(self._receiver, files)

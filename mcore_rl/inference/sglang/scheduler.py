@@ -1,0 +1,89 @@
+"""The process in which SGLang runs one rank of a model. Weights reach it through the same channels as vLLM's."""
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from sglang.srt.constants import GPU_MEMORY_TYPE_KV_CACHE, GPU_MEMORY_TYPE_WEIGHTS
+from sglang.srt.managers import io_struct, scheduler
+
+from mcore_rl.inference.processes import exit_with_owner, wait_at_gate
+from mcore_rl.inference.transfer.channels import End, Meeting, locate
+from mcore_rl.inference.transfer.loader import Loader
+from mcore_rl.inference.transfer.receiver import Receiver
+from mcore_rl.inference.transfer.routes import Location
+
+
+class Scheduler(scheduler.Scheduler):
+    """Its methods mean what those of `Engine` with the same names do."""
+
+    def __init__(self, *arguments: Any) -> None:
+        wait_at_gate()
+        super().__init__(*arguments)
+        self.model_config.hf_eos_token_id = set()  # a request names its stop tokens; `ignore_eos` ignores those too
+        self._device = torch.device(self.device, self.ps.gpu_id)
+        self._receiver = Receiver(self._device)
+
+    def handle_rpc_request(self, request: Any) -> Any:
+        """Unlike SGLang's, this returns each rank's result."""
+        result = getattr(self, request.method)(**json.loads(request.parameters["json"]))
+        return io_struct.RpcReqOutput(success=True, message=json.dumps(self.tp_group.all_gather_object(result)))
+
+    def process_input_requests(self, requests: list[Any]) -> None:
+        super().process_input_requests(requests)
+        if self._engine_paused and not requests:
+            time.sleep(0.002)  # SGLang's loop would take a whole core from the trainer
+
+    def expect(self, shapes: dict[str, list[int]], renamed: dict[str, str]) -> int:
+        """Returns the most tokens that a request can have."""
+        self._loader = Loader(self.tp_worker.model_runner.model, None, shapes, renamed, unused=["visual."])
+        return self.max_req_input_len
+
+    def locate(self) -> Location:
+        return locate(self._device)
+
+    def open_channels(self, meeting: list[Any], ends: list[list[Any]]) -> str | None:
+        return self._receiver.open(Meeting(*meeting), [End(*end) for end in ends[self.ps.tp_rank]])
+
+    def sleep(self) -> None:
+        with self._emptied():
+            tags = [GPU_MEMORY_TYPE_WEIGHTS, GPU_MEMORY_TYPE_KV_CACHE]
+            self.weight_updater.release_memory_occupation(io_struct.ReleaseMemoryOccupationReqInput(tags=tags))
+
+    def begin_update(self) -> None:
+        if not self._wake(GPU_MEMORY_TYPE_WEIGHTS):
+            with self._emptied():
+                if not self.flush_cache(empty_cache=False):
+                    raise RuntimeError("SGLang did not clear its cache")
+
+    def update(self, files: list[Any] | None) -> str | None:
+        return self._loader.update(self._receiver, files)
+
+    def finish_update(self) -> None:
+        self._wake(GPU_MEMORY_TYPE_KV_CACHE)
+        self.continue_generation(io_struct.ContinueGenerationReqInput())
+
+    def _wake(self, tag: str) -> bool:
+        """Returns whether that part was asleep."""
+        if asleep := tag in self.weight_updater.offload_tags:
+            self.weight_updater.resume_memory_occupation(io_struct.ResumeMemoryOccupationReqInput(tags=[tag]))
+        return asleep
+
+    @contextmanager
+    def _emptied(self) -> Iterator[None]:
+        """Pauses, and sends running requests back to the queue. SGLang clears no cache while it sees them there."""
+        self.pause_generation(io_struct.PauseGenerationReqInput(mode="retract"))
+        torch.get_device_module(self._device).synchronize()  # its forward passes have a stream of their own
+        waiting = self.waiting_queue.copy()
+        self.waiting_queue.clear()
+        yield
+        self.waiting_queue.extend(waiting)
+
+
+def run_scheduler(*arguments: Any) -> None:
+    exit_with_owner()
+    scheduler.Scheduler = Scheduler  # SGLang has no argument for the class
+    scheduler.run_scheduler_process(*arguments)
