@@ -57,9 +57,9 @@ def ours(options: argparse.Namespace, folder: Path, questions: list[str], length
         f"reward.function={Path(__file__).with_name('forced_lengths.py')}:reward",
         "data.enable_thinking=false",
     ]
-    settings += [f"rollout.engine_args.kv_cache_memory_bytes={options.cache_gib * 2**30}"] * torch.cuda.is_available()
-    settings += [f"rollout.max_new_tokens={options.longest}"]
-    recipe = load_recipe(None, [*settings, *options.overrides])
+    recipe = load_recipe(None, [*settings, f"rollout.max_new_tokens={options.longest}", *options.overrides])
+    if torch.cuda.is_available():
+        give_cache(recipe, options.cache_gib * 2**30)
     start_logging()
     run_rl(recipe)
     run = RunFolder(Path(recipe.output))
@@ -70,6 +70,19 @@ def ours(options: argparse.Namespace, folder: Path, questions: list[str], length
     names += ["rollout/logprob_diff_mean", "perf/prefix_saved", "response_length/mean"]
     figures |= {name: fmean(step[name] for step in steps) for name in names}
     return figures | {"seconds": figures.pop("timing_s/step")}
+
+
+def give_cache(recipe: Any, size: int) -> None:
+    from mcore_rl.bridges.formats import open_model
+    from mcore_rl.inference.sglang.memory import budget
+    from mcore_rl.run.dry_run import checked_engine
+
+    if recipe.rollout.engine == "vllm":
+        recipe.rollout.engine_args.setdefault("kv_cache_memory_bytes", size)
+    else:
+        card = torch.cuda.get_device_properties(0).total_memory
+        others = budget(checked_engine(recipe, open_model(recipe.model.path)), card)
+        recipe.rollout.gpu_memory = (size + others.weights + others.working) / card
 
 
 def check_lengths(rollouts: Path, lengths: list[int], n: int) -> None:
@@ -173,7 +186,7 @@ def main() -> None:
     parser.add_argument("--median", type=int, default=256, help="of the responses' lengths")
     parser.add_argument("--joined", type=int, default=1, help="questions in each prompt, to make it long")
     parser.add_argument("--longest", type=int, default=LONGEST, help="of the responses' lengths")
-    parser.add_argument("--cache-gib", type=int, default=16, help="for vLLM's KV cache and states")
+    parser.add_argument("--cache-gib", type=int, default=16, help="for the engine's KV cache and states")
     options = parser.parse_args()
     if options.only == "verl" and not options.verl:
         parser.error("--only verl needs --verl")

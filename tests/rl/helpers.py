@@ -100,7 +100,7 @@ def prompt(**fields):
 def gpu_toy_config(**options):
     """A toy with the heads of Qwen3.5-0.8B, for which the GPU's kernels are made."""
     heads = {"num_attention_heads": 8, "head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 16}
-    config = toy_config(tied=False, linear_key_head_dim=128, linear_value_head_dim=128, **heads, **options)
+    config = toy_config(tied=False, linear_key_head_dim=128, linear_value_head_dim=128, **heads | options)
     config["text_config"]["rope_parameters"]["mrope_section"] = [11, 11, 10]
     return config
 

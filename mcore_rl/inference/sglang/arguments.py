@@ -16,7 +16,8 @@ ARCHITECTURES = {
     "llama": "LlamaForCausalLM",
 }
 """SGLang sets up its cache of recurrent states only for Qwen3.5's classes with a vision tower."""
-NO_TOWER = {"depth": 0, "num_position_embeddings": 4, "deepstack_visual_indexes": []}
+SMALL_TOWER = {"depth": 1, "hidden_size": 512, "intermediate_size": 512, "deepstack_visual_indexes": []}
+"""It never runs, and gets no weights."""
 FIXED = (
     *("model_path", "load_format", "quantization", "host", "port", "api_key", "admin_api_key", "nnodes"),
     *("tp_size", "pp_size", "dp_size", "ep_size", "tokenizer_worker_num", "speculative_algorithm", "context_length"),
@@ -55,7 +56,7 @@ def _refuse(causes: dict[str, bool]) -> None:
 def model_config(spec: EngineSpec) -> dict[str, Any]:
     config = {name: value for name, value in spec.source.config.items() if name != "auto_map"}
     if is_recurrent(spec.source.model):
-        config = {"text_config": config.get("text_config", config), "vision_config": NO_TOWER}
+        config = {"text_config": config.get("text_config", config), "vision_config": SMALL_TOWER}
     config["tie_word_embeddings"] = spec.source.model.tied_head
     return config | {"model_type": spec.family, "architectures": [ARCHITECTURES[spec.family]]}
 
