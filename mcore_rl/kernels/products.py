@@ -27,12 +27,12 @@ class _Grouped(torch.autograd.Function):
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
         ctx.save_for_backward(x, ends)
         ctx.weight = weight
-        return F.grouped_mm(x, weight.mT, offs=ends)
+        return _by_expert(x, weight.mT, ends)
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None, None]:
         (x, ends), weight, grad_y = ctx.saved_tensors, ctx.weight, gradients[0].contiguous()
-        grad_x = F.grouped_mm(grad_y, weight, offs=ends)
+        grad_x = _by_expert(grad_y, weight, ends)
         if not ctx.needs_input_grad[1]:
             return grad_x, None, None
         if not (hopper(x) and hasattr(weight, "main_grad")):
@@ -41,6 +41,14 @@ class _Grouped(torch.autograd.Function):
 
         add_expert_gradients(x, grad_y, weight.main_grad, F.pad(ends, (1, 0)))
         return grad_x, already_added(weight), None
+
+
+def _by_expert(x: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    if not hopper(x):
+        return F.grouped_mm(x, weights, offs=ends)
+    from mcore_rl.kernels.hopper.products import expert_products
+
+    return expert_products(x, weights, F.pad(ends, (1, 0)))
 
 
 def precise_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

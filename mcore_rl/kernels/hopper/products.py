@@ -20,7 +20,8 @@ GRAD_WEIGHT = (_together(256, 192), _together(256, 160, cluster_m=2, cluster_n=1
 GRAD_GATED = _tile(128, 128, cluster_m=1, cluster_n=2)
 GRAD_MLP_INPUT = _together(128, 256)
 GRAD_MLP_WEIGHT = _together(128, 256, cluster_m=2, cluster_n=1)
-GRAD_HEAD = GRAD_INPUT
+GRAD_HEAD = EXPERTS = GRAD_INPUT
+GRAD_EXPERTS = GRAD_GATED
 
 
 def product(a: torch.Tensor, b: torch.Tensor, tile: GemmConfig, added: torch.Tensor | None = None) -> torch.Tensor:
@@ -37,11 +38,18 @@ def add_weight_gradient(
     gemm_tuned.fn(as_rows(by_output).T, as_rows(inputs), total, add_to_output=True, config=tile)
 
 
+def expert_products(x: torch.Tensor, weights: torch.Tensor, bounds: torch.Tensor) -> torch.Tensor:
+    """Each expert's rows of x, from `bounds` [E + 1], times its matrix of `weights` [E, in, out]."""
+    y = x.new_empty(len(x), weights.shape[2])
+    gemm_tuned.fn(as_rows(x), weights, y, cu_seqlens_m=bounds, config=EXPERTS)
+    return y
+
+
 def add_expert_gradients(
     inputs: torch.Tensor, grad_output: torch.Tensor, total: torch.Tensor, bounds: torch.Tensor
 ) -> None:
     """`total` is [E, out, in], and `bounds` [E + 1] are the experts' first rows. An expert's sum is a short one."""
-    gemm_tuned.fn(grad_output.T, as_rows(inputs), total, cu_seqlens_k=bounds, add_to_output=True, config=FORWARD)
+    gemm_tuned.fn(grad_output.T, as_rows(inputs), total, cu_seqlens_k=bounds, add_to_output=True, config=GRAD_EXPERTS)
 
 
 @cache
