@@ -10,12 +10,15 @@ CASES = {
     "0.8B": ["ours 0.8B", "megatron 0.8B"],
     **{
         size: [
-            f"{contender} {shape} {keys} --no-step"
+            f"{contender} {shape} {keys} {share} --no-step"
             for contender, keys in (("ours", ""), ("ours", "model.fp8=true"), ("megatron", ""), ("megatron-fp8", ""))
         ]
-        for size, shape in (("9B", "9B-8-layers"), ("27B", "27B-4-layers"))
+        for size, shape, share in (
+            ("9B", "9B-8-layers", ""),
+            ("27B", "27B-4-layers", ""),
+            ("share", "27B-16-layers", "--share 4"),
+        )
     },
-    "share": [f"{contender} 27B-16-layers --share 4 --no-step" for contender in ("ours", "megatron")],
     "moe": [
         f"ours {MOE} train.optimizer_on_host=true",
         f"ours {MOE} model.fp8=true --no-step",

@@ -7,15 +7,15 @@ FOLDER = Path(__file__).parent
 BARS = {
     "GRPO step, Qwen3.5-0.8B, against TRL": ("| 0.8B | ours | E", "TRL"),
     "GRPO step, Qwen3.5-0.8B, against verl": ("| | ours | F", "verl"),
-    "Training, 4 layers of 35B-A3B, against Megatron + TE": ("| 35B-A3B, 4 layers", "Megatron + TE"),
+    "Training, 4 layers of 35B-A3B, FP8 against Megatron + TE's bf16": ("| 35B-A3B, 4 layers", "Megatron + TE"),
     "Training, 4 layers of Kimi Linear, against Megatron + TE": ("| Kimi-Linear", "Megatron + TE"),
     "Training, Nemotron-3-Nano-4B, against transformers": ("| Nemotron-3-Nano-4B", "transformers"),
     "Training, Qwen3.5-2B, against Megatron + TE": ("| 2B | ours", "Megatron + TE"),
+    "Training, 4 layers of 27B, both in FP8, against Megatron + TE": ("| 27B, 4 layers", "Megatron + TE in FP8"),
     "Training, 3 layers of DeepSeek-V3, against Megatron + TE": ("| DeepSeek-V3", "Megatron + TE"),
-    "Training, 8 layers of Qwen3.5-9B, against Megatron + TE": ("| 9B, 8 layers", "Megatron + TE"),
 }
 """For each bar, how our row begins, and the contender in the peer's row below it."""
-LEFT, SCALE, ROW = 390, 110, 26
+LEFT, SCALE, ROW = 420, 110, 26
 
 
 def chart(page: str) -> str:
@@ -39,7 +39,7 @@ def chart(page: str) -> str:
     ]
     style = 'font-family="sans-serif" font-size="13" fill="#808080"'
     return "\n".join(
-        [f'<svg xmlns="http://www.w3.org/2000/svg" width="790" height="{height}" {style}>', *parts, "</svg>\n"]
+        [f'<svg xmlns="http://www.w3.org/2000/svg" width="820" height="{height}" {style}>', *parts, "</svg>\n"]
     )
 
 

@@ -172,6 +172,15 @@ def test_it_listens_on_loopback_alone_and_answers_no_stranger(rig):
             assert httpx.post(f"http://127.0.0.1:{port}/{path}", json={}, trust_env=False).status_code == 401
 
 
+def test_a_schedulers_signal_to_the_whole_job_does_not_end_it(rig):
+    """It has to last until the run has saved. SGLang would look for such a signal every five seconds."""
+    processes = engine_process(rig).children(recursive=True)
+    for process in processes:
+        process.terminate()
+    assert not psutil.wait_procs(processes, timeout=7)[0]
+    assert len(generate(rig, [5]).tokens) == 8 and not rig.pool.restarts
+
+
 @pytest.mark.full
 def test_a_dead_engine_is_replaced_and_its_request_redone(rig):
     """The process that runs the model is killed. The others have to notice, and to end."""

@@ -47,7 +47,7 @@ def test_it_samples_from_transformers_distribution(name, tmp_path):
         ("short", "rollout.engine_args.api_key=x", "may not set api_key"),
         ("short-moe", "rollout.expert_parallel=true", "with rollout.expert_parallel"),
         ("short-moe", "algorithm.router_replay=true", "with algorithm.router_replay"),
-        ("lfm2", "train.steps=1", "with a lfm2 model"),
+        ("lfm2", "train.steps=1", "with models of the type lfm2"),
     ],
 )
 @pytest.mark.skipif(torch.cuda.is_available(), reason="one of the causes is the CPU")

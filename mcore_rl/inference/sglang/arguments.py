@@ -40,7 +40,7 @@ def check_settings(config: RolloutConfig) -> None:
 def check_spec(spec: EngineSpec) -> None:
     _refuse(
         {
-            f"a {spec.family} model": spec.family not in ARCHITECTURES,
+            f"models of the type {spec.family}": spec.family not in ARCHITECTURES,
             "algorithm.router_replay": spec.return_routes,
             "images": spec.vision,
             "a CPU": not spec.on_gpu,
