@@ -22,6 +22,7 @@ from mcore_rl.inference.sglang.client import Server
 from mcore_rl.inference.transfer.buckets import SyncError
 from mcore_rl.inference.transfer.channels import End, Meeting
 from mcore_rl.inference.transfer.routes import Location
+from mcore_rl.recipe import RolloutConfig
 from mcore_rl.utils.processes import kill_descendants
 
 STREAM_TOKENS = 16
@@ -31,13 +32,18 @@ STREAM_TOKENS = 16
 class SglangEngine:
     """Meets the `Engine` protocol, which says what each method does."""
 
-    check_settings = staticmethod(arguments.check_settings)
-    check_spec = staticmethod(arguments.check_spec)
-
     def __init__(self, on_gpu: bool, followers: Sequence[Slot] = ()) -> None:
         self._spans_nodes, self._has_weights = bool(followers), asyncio.Event()
         self._folder = tempfile.TemporaryDirectory(prefix="mcore-rl-")
         own_children()
+
+    @staticmethod
+    def check_settings(config: RolloutConfig) -> None:
+        arguments.check_settings(config)
+
+    @staticmethod
+    def check_spec(spec: EngineSpec) -> None:
+        arguments.check_spec(spec)
 
     @staticmethod
     def installation_problems() -> Iterator[str]:

@@ -6,10 +6,8 @@ from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
-import mcore_rl
-
 VERSION = "0.5.17"
-PACKAGE = Path(mcore_rl.__file__).parent
+PACKAGE = Path(__file__).parents[2]
 VARIABLE = "MCORE_RL_SGLANG_ENV"
 
 
