@@ -135,6 +135,13 @@ class EngineSpec:
                 raise UserError("rollout.draft_tokens needs GPUs: vLLM drafts only there. Set it to 0.")
 
 
+def refuse_arguments(
+    config: RolloutConfig, names: Iterable[str], reason: str = "the sampler has to equal the trainer"
+) -> None:
+    if fixed := [name for name in names if name in config.engine_args]:
+        raise UserError(f"rollout.engine_args may not set {fixed[0]}: {reason}.")
+
+
 def most_positions(source: Source, default: int) -> int:
     return source.config.get("text_config", source.config).get("max_position_embeddings", default)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from mcore_rl.bridges.mixers import is_recurrent
 from mcore_rl.errors import UserError
-from mcore_rl.inference.engine import EngineSpec
+from mcore_rl.inference.engine import EngineSpec, refuse_arguments
 from mcore_rl.inference.layout import graph_sizes
 from mcore_rl.inference.sglang.memory import PREFILL_TOKENS, SPARE_TOKENS, budget
 from mcore_rl.recipe import RolloutConfig
@@ -26,8 +26,7 @@ FIXED = (
 
 
 def check_settings(config: RolloutConfig) -> None:
-    if fixed := [name for name in FIXED if name in config.engine_args]:
-        raise UserError(f"rollout.engine_args may not set {fixed[0]}: the sampler has to equal the trainer.")
+    refuse_arguments(config, FIXED)
     _refuse(
         {
             "rollout.draft_tokens": config.draft_tokens > 0,

@@ -16,7 +16,7 @@ from mcore_rl.distributed.handle import Actor, ActorDied
 from mcore_rl.distributed.network import serve_store
 from mcore_rl.distributed.placement import HOST, Slot
 from mcore_rl.errors import UserError
-from mcore_rl.inference.engine import Completion, EngineSpec, Sampling
+from mcore_rl.inference.engine import Completion, EngineSpec, Sampling, refuse_arguments
 from mcore_rl.inference.layout import shares
 from mcore_rl.inference.stops import StopTexts
 from mcore_rl.inference.transfer.buckets import SyncError, first_line
@@ -55,10 +55,9 @@ class VllmEngine(Host):
 
     @staticmethod
     def check_settings(config: RolloutConfig) -> None:
-        if fixed := [name for name in FIXED if name in config.engine_args]:
-            raise UserError(f"rollout.engine_args may not set {fixed[0]}: the sampler has to equal the trainer.")
-        if config.expert_parallel and (fixed := [name for name in EXPERT_PLACEMENT if name in config.engine_args]):
-            raise UserError(f"rollout.engine_args may not set {fixed[0]}: rollout.expert_parallel places the experts.")
+        refuse_arguments(config, FIXED)
+        if config.expert_parallel:
+            refuse_arguments(config, EXPERT_PLACEMENT, "rollout.expert_parallel places the experts")
         if config.temperature > 2:
             raise UserError(f"rollout.temperature is {config.temperature}, and vLLM takes at most 2.")
 
