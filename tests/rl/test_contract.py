@@ -58,7 +58,8 @@ def engine_process(rig):
 
 def test_both_sides_score_the_tempered_distribution(rig):
     completion = generate(rig, LONG[:20], 32, temperature=0.5)
-    assert gap(rig, LONG[:20], completion, 0.5) < 0.08 < gap(rig, LONG[:20], completion, 1.0)
+    bound = 0.08 if GPU else 0.05  # on a GPU the trainer is in bf16 too
+    assert gap(rig, LONG[:20], completion, 0.5) < bound < gap(rig, LONG[:20], completion, 1.0)
 
 
 def test_requests_at_once_each_get_their_own_length(rig):
@@ -182,8 +183,10 @@ def test_a_schedulers_signal_to_the_whole_job_does_not_end_it(rig):
 
 
 @pytest.mark.full
-def test_a_dead_engine_is_replaced_and_its_request_redone(rig):
-    """The process that runs the model is killed. The others have to notice, and to end."""
+@pytest.mark.parametrize("victim", ["actor", "runner"])
+def test_a_dead_engine_is_replaced_and_its_request_redone(rig, victim):
+    """Its actor is killed, or the process that runs the model. The others have to notice, and to end."""
+    before = rig.pool.restarts
     disturb_weights(rig)
     rig.sync.push(5)
     processes = [actor := engine_process(rig), *actor.children(recursive=True)]
@@ -192,11 +195,11 @@ def test_a_dead_engine_is_replaced_and_its_request_redone(rig):
     async def interrupted():
         request = asyncio.create_task(rig.pool.generate(0, LONG[:9], Sampling(max_tokens=600)))
         await asyncio.sleep(0.1)
-        runner.kill()
+        (actor if victim == "actor" else runner).kill()
         return await request
 
     completion = rig.wait(interrupted())
-    assert (rig.pool.restarts, len(completion.tokens)) == (1, 600)
+    assert (rig.pool.restarts - before, len(completion.tokens)) == (1, 600)
     assert gap(rig, LONG[:9], completion) < 0.05
     assert not [one for one in processes if one.is_running() and one.status() != psutil.STATUS_ZOMBIE]
 

@@ -12,7 +12,7 @@ from mcore_rl.errors import RunError
 from mcore_rl.rollout.queue import RolloutQueue
 from mcore_rl.rollout.server import Purpose
 from mcore_rl.toy.model import toy_config, write_toy
-from mcore_rl.toy.tokenizer import VOCAB_SIZE
+from mcore_rl.toy.tokenizer import TOKEN_IDS, VOCAB_SIZE
 from mcore_rl.utils.stopwatch import Stopwatch
 from tests.rl.helpers import HERE, disturb_weights, in_trainer, lines, play, restore_weights, running, update
 
@@ -42,6 +42,14 @@ def test_ids_without_a_token_do_no_harm(rig):
     assert any((one.samples[0].tokens >= VOCAB_SIZE).any() for group in episodes for one in group)
     assert update(rig, episodes)[0]["rollout/logprob_diff_mean"] < 0.05
     rig.sync.push(1)
+
+
+@pytest.mark.parametrize("end", ["<|im_end|>", "<|endoftext|>"])
+def test_either_end_token_stops_a_response_and_is_in_the_loss(rig, end):
+    (episode,) = play(rig, n=1, logit_bias={TOKEN_IDS[end]: 100})
+    (sample,) = episode.samples
+    assert sample.tokens[sample.loss_mask].tolist() == [TOKEN_IDS[end]]
+    assert (episode.truncated, episode.text) == (False, "")
 
 
 def test_no_advantage_gives_no_gradient_and_no_needless_work(rig):
