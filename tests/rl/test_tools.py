@@ -1,6 +1,8 @@
 import asyncio
 import json
 import re
+import subprocess
+import sys
 import tempfile
 import time
 from copy import deepcopy
@@ -243,6 +245,21 @@ def test_trouble_goes_back_to_the_model_and_is_counted(text, reply, count):
     replies, counts = asyncio.run(answer([book, calculator, stall], text, tool_timeout=1, tool_output_chars=400))
     assert reply in replies[0]
     assert (counts["tool_calls"], counts[count]) == (1, 1)
+
+
+def test_a_tool_that_is_still_running_does_not_abort_the_process_at_its_end():
+    program = """
+import asyncio, time
+from mcore_rl.rollout.tools.tool import FunctionTool
+def poll(seconds: float) -> str:
+    while True:
+        time.sleep(seconds)
+try:
+    asyncio.run(FunctionTool(poll).run({"seconds": "0.001"}, None, 0.1))
+except Exception as error:
+    print(error)
+"""
+    assert "took more than" in subprocess.check_output([sys.executable, "-c", program], text=True)
 
 
 def test_parallel_calls_run_at_once_and_answer_in_order():

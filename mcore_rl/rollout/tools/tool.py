@@ -6,6 +6,7 @@ import json
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial, wraps
 from typing import Any, get_type_hints
 
 import pydantic
@@ -48,7 +49,7 @@ class FunctionTool(Tool):
         try:
             self._derived = _schema(function)
             self.schema = _with_classes_spelt_out(self._derived, function)
-            self._checked = pydantic.validate_call(function)
+            self._checked = _with_checked_arguments(function)
         except Exception as error:
             raise UserError(f"rollout.tools: cannot describe {function.__name__}: {error}") from None
         self._threaded = True
@@ -77,6 +78,14 @@ def with_images(parts: Iterable[Any]) -> list[dict[str, Any]]:
         {"type": "image", "image": one} if isinstance(one, Image) else {"type": "text", "text": str(one)}
         for one in parts
     ]
+
+
+def _with_checked_arguments(function: Callable[..., Any]) -> Callable[..., Any]:
+    """It runs once pydantic has returned. A thread that Python's exit ends inside Rust code aborts the process."""
+    if inspect.iscoroutinefunction(function):
+        return pydantic.validate_call(function)
+    bind = pydantic.validate_call(wraps(function)(lambda *given, **named: partial(function, *given, **named)))
+    return lambda **arguments: bind(**arguments)()
 
 
 def _schema(function: Callable[..., Any]) -> dict[str, Any]:
