@@ -9,7 +9,6 @@ import hashlib
 import json
 import os
 import shutil
-import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
@@ -21,7 +20,6 @@ from typing import Any
 
 import numpy as np
 from filelock import FileLock
-from tqdm import tqdm
 
 from mcore_rl.bridges.ownership import describe_file
 from mcore_rl.data.chunks import encode_rows
@@ -31,6 +29,7 @@ from mcore_rl.data.problems import plural
 from mcore_rl.data.report import Report, Tally
 from mcore_rl.data.sources import Source
 from mcore_rl.errors import UserError
+from mcore_rl.utils.logs import progress_bar
 from mcore_rl.utils.once import once_a_node
 
 BAR = "Tokenising {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
@@ -174,8 +173,7 @@ def _build(folder: Path, sources: list[Source], encoder: Encoder) -> None:
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in ARRAYS}
         stamps = stack.enter_context((folder / "images").open("w"))
-        pause = 0.2 if sys.stderr.isatty() else 10  # a log file keeps every redraw
-        bar = stack.enter_context(tqdm(total=len(sources), bar_format=BAR, delay=2, mininterval=pause, miniters=0))
+        bar = stack.enter_context(progress_bar(total=len(sources), bar_format=BAR, delay=2))
         for chunk in stack.enter_context(closing(encode_rows(_rows(sources, bar, counts), encoder))):
             starts = {"numbers": report.rows, "sample_ends": report.tokens, "row_ends": report.samples}
             for name, start in {**starts, "record_ends": records}.items():

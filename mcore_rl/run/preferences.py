@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from tqdm import tqdm
 
 from mcore_rl.algorithms.preference import PreferenceLoss, as_answer, figures
 from mcore_rl.bridges.ownership import describe_file
@@ -28,6 +27,7 @@ from mcore_rl.recipe import Recipe
 from mcore_rl.run.folder import writing
 from mcore_rl.trainer.flops import attention_share
 from mcore_rl.trainer.outcome import Outcome
+from mcore_rl.utils.logs import progress_bar
 
 if TYPE_CHECKING:
     from mcore_rl.trainer.share import Share
@@ -55,7 +55,8 @@ class Preferences:
     def score_reference(self, share: "Share", rows: Sequence[int]) -> None:
         """The trainer has to hold the weights that the run began with."""
         saved, main = time.monotonic(), share.trainer.rank == 0
-        with tqdm(desc="Scoring the reference", total=len(rows), unit="row", disable=not (main and rows)) as bar:
+        hidden = not (main and rows)
+        with progress_bar(desc="Scoring the reference", total=len(rows), unit="row", disable=hidden) as bar:
             for batch in batched(rows, self._batch_size):
                 sums, places, samples = torch.zeros(len(batch), 2, 2, dtype=torch.float64), [], []
                 for place in self._dealt(share, batch):

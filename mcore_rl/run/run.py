@@ -5,8 +5,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from tqdm import tqdm
-
 from mcore_rl.data.dataset import Dataset
 from mcore_rl.data.held_out import Load
 from mcore_rl.errors import Interrupted, Stopped
@@ -19,7 +17,7 @@ from mcore_rl.run.steps import Steps, Trained, Validate
 from mcore_rl.run.stopping import Stop
 from mcore_rl.run.trackers import check_trackers, tracking
 from mcore_rl.trainer.provenance import describe_training
-from mcore_rl.utils.logs import log
+from mcore_rl.utils.logs import log, progress_bar
 
 
 def inputs_of[D: Dataset](recipe: Recipe, load: Load[D], devices: int | None) -> Inputs[D]:
@@ -92,7 +90,7 @@ class Run[D: Dataset]:
         with ExitStack() as stack:
             track = stack.enter_context(tracking(self.inputs.recipe, self.folder, progress.step + 1)) if main else None
             bar = stack.enter_context(
-                tqdm(total=progress.total_steps, initial=progress.step, unit="step", disable=not main)
+                progress_bar(total=progress.total_steps, initial=progress.step, unit="step", disable=not main)
             )
 
             def report(step: int, metrics: dict[str, float]) -> None:

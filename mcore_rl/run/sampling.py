@@ -8,8 +8,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from mcore_rl.bridges.locate import read_json
 from mcore_rl.bridges.ownership import describe_file, refusal
 from mcore_rl.bridges.source import Source
@@ -27,7 +25,7 @@ from mcore_rl.run.inputs import load_renderer
 from mcore_rl.run.run import folder_of
 from mcore_rl.run.trained_model import open_trained
 from mcore_rl.utils.event_loop import cancel
-from mcore_rl.utils.logs import log
+from mcore_rl.utils.logs import log, progress_bar
 from mcore_rl.utils.processes import reaping
 
 SAMPLES, STATE = "samples.jsonl", "sample.json"
@@ -76,7 +74,7 @@ async def _play(workers: WorkerGroup, rows: range, path: Path) -> int:
             return await workers.play(Purpose.SAMPLE, [(row, row)])[0]
 
     try:
-        with tqdm(initial=first, total=rows.stop, unit="row") as bar:
+        with progress_bar(initial=first, total=rows.stop, unit="row") as bar:
             while first < rows.stop:
                 for later in range(first + len(waiting), min(first + MOST_WAITING * at_once, rows.stop)):
                     waiting.append(asyncio.create_task(group(later)))

@@ -6,6 +6,7 @@ import threading
 import time
 import warnings
 from collections.abc import Awaitable
+from typing import Any
 
 from tqdm import tqdm
 
@@ -26,6 +27,11 @@ def start_logging(main: bool = True) -> None:
     log.handlers, log.propagate = [_AboveProgressBar()], False
     log.setLevel(logging.INFO if main else logging.ERROR)
     hush_megatron()
+
+
+def progress_bar(**options: Any) -> tqdm:
+    pause = 0.2 if sys.stderr.isatty() else 10  # a log file keeps every redraw
+    return tqdm(**{"mininterval": pause, "miniters": 0} | options)
 
 
 async def announced[T](doing: str, work: Awaitable[T]) -> T:
