@@ -35,7 +35,7 @@ CASES = {
         )
     },
     "te": ["ours 2B model.backend=te", "ours 2B model.backend=te model.fp8=true"],
-    "lora": ["ours 9B lora.rank=16 train.recompute=auto --length 32768", "peft 9B --length 32768 --recomputed 28"],
+    "lora": ["ours 9B lora.rank=16 train.recompute=auto --length 32768", "peft 9B --length 32768 --recomputed 24"],
     "long": [
         "ours 2B train.recompute=auto train.optimizer_on_host=true --length 131072 --repeats 1",
         "ours 2B train.recompute=auto --length 262144 --repeats 1",

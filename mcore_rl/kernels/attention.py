@@ -13,6 +13,8 @@ from mcore_rl.patches.packed_batches import obstacle
 
 LONG = 65536
 """From here cuDNN's faster kernel repays the plan that it makes for each new length."""
+LONG_AND_WIDE = 32768
+"""The same for heads of 256 on Hopper, where lengths share their plans."""
 
 
 def attention(
@@ -26,8 +28,9 @@ def attention(
     newest = hopper(query) and (key.shape[-1], value.shape[-1]) in FLASH_4_HEADS
     if not newest and (narrow := value.shape[-1]) < key.shape[-1]:  # torch's kernel takes one width
         return attention(query, key, F.pad(value, (0, key.shape[-1] - narrow)), segments, scale)[..., :narrow]
-    if max(segments.lengths) >= LONG and not segments.forks:
-        if newest and key.shape[-1] == 256:
+    wide = newest and key.shape[-1] == 256
+    if max(segments.lengths) >= (LONG_AND_WIDE if wide else LONG) and not segments.forks:
+        if wide:
             samples = zip(*(x.split(list(segments.lengths)) for x in (query, key, value)), strict=True)
             outputs = [_one_sample(q, k, v, scale) for q, k, v in samples]
             return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
@@ -57,7 +60,7 @@ def reference(
 
 
 def _one_sample(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None) -> torch.Tensor:
-    if len(query) < LONG:
+    if len(query) < LONG_AND_WIDE:
         return attention(query, key, value, Segments((len(query),), query.device), scale)
     from mcore_rl.kernels.hopper.long_attention import LongAttention
 

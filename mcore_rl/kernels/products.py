@@ -1,6 +1,6 @@
 """The experts' matrix products, and the moves of tokens to them and back. R rows are T tokens times top k."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,10 +9,41 @@ from mcore_rl.kernels.choice import hopper, tuned
 from mcore_rl.patches.weight_gradients import already_added
 
 
+class Routes(NamedTuple):
+    """The rows, in the order of their experts."""
+
+    order: torch.Tensor
+    """[R]: each row's place among the flattened choices."""
+    tokens: torch.Tensor
+    """[R]: each row's token."""
+    rows: torch.Tensor
+    """[T, top k]: each token's rows."""
+    bounds: torch.Tensor
+    """[E + 1]: each expert's first row, and R."""
+
+    @classmethod
+    def of(cls, chosen: torch.Tensor, experts: int) -> "Routes":
+        """`chosen` is [T, top k]."""
+        ordered, order = chosen.flatten().to(torch.int16).sort(stable=True)
+        rows = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
+        bounds = torch.searchsorted(ordered, torch.arange(experts + 1, out=ordered.new_empty(0)), out_int32=True)
+        return cls(order, order.int() // chosen.shape[1], rows.view_as(chosen), bounds)
+
+
+def top_k(scores: torch.Tensor, count: int) -> torch.Tensor:
+    """Each token's `count` best experts."""
+    if scores.is_cuda:
+        from mcore_rl.kernels.triton import top_k as kernel
+
+        return kernel.top_k(scores, count)
+    return scores.topk(count).indices
+
+
 def grouped_linear(x: torch.Tensor, weight: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
     """Each expert's weight, of [E, out, in], applied to its `counts[e]` consecutive rows of x [R, in]."""
     if tuned(x) and len(x):
-        return _Grouped.apply(x, weight, counts.to(x.device, non_blocking=True).cumsum(0, dtype=torch.int32))
+        ends = counts.to(x.device, non_blocking=True).cumsum(0, dtype=torch.int32)
+        return _Grouped.apply(x, weight, F.pad(ends, (1, 0)))
     return grouped_reference(x, weight, counts)
 
 
@@ -24,31 +55,31 @@ class _Grouped(torch.autograd.Function):
     """Autograd's own gradient of the weight comes out transposed, and would be copied."""
 
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-        ctx.save_for_backward(x, ends)
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bounds: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(x, bounds)
         ctx.weight = weight
-        return _by_expert(x, weight.mT, ends)
+        return _by_expert(x, weight.mT, bounds)
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None, None]:
-        (x, ends), weight, grad_y = ctx.saved_tensors, ctx.weight, gradients[0].contiguous()
-        grad_x = _by_expert(grad_y, weight, ends)
+        (x, bounds), weight, grad_y = ctx.saved_tensors, ctx.weight, gradients[0].contiguous()
+        grad_x = _by_expert(grad_y, weight, bounds)
         if not ctx.needs_input_grad[1]:
             return grad_x, None, None
         if not (hopper(x) and hasattr(weight, "main_grad")):
-            return grad_x, F.grouped_mm(grad_y.T, x, offs=ends), None
+            return grad_x, F.grouped_mm(grad_y.T, x, offs=bounds[1:]), None
         from mcore_rl.kernels.hopper.products import add_expert_gradients
 
-        add_expert_gradients(x, grad_y, weight.main_grad, F.pad(ends, (1, 0)))
+        add_expert_gradients(x, grad_y, weight.main_grad, bounds)
         return grad_x, already_added(weight), None
 
 
-def _by_expert(x: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+def _by_expert(x: torch.Tensor, weights: torch.Tensor, bounds: torch.Tensor) -> torch.Tensor:
     if not hopper(x):
-        return F.grouped_mm(x, weights, offs=ends)
+        return F.grouped_mm(x, weights, offs=bounds[1:])
     from mcore_rl.kernels.hopper.products import expert_products
 
-    return expert_products(x, weights, F.pad(ends, (1, 0)))
+    return expert_products(x, weights, bounds)
 
 
 def precise_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

@@ -110,3 +110,10 @@ class Mlp(MLP):
 
 class SharedExpert(SharedExpertMLP, Mlp):
     """Megatron's shared expert, whose call to the MLP below it reaches ours."""
+
+    def forward(self, hidden_states: torch.Tensor, **_: Any) -> Any:
+        """The gate scales the activation, inside its kernel. Under TP it has only a part of that kernel's tokens."""
+        if self.gate_weight is None or self.config.tensor_model_parallel_size > 1:
+            return super().forward(hidden_states)
+        gate = F.linear(hidden_states, self.gate_weight).squeeze(-1).sigmoid()
+        return self.linear_fc2(activation(self.config, self.linear_fc1(hidden_states)[0], gate))[0]

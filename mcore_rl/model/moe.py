@@ -8,9 +8,10 @@ from megatron.core import tensor_parallel
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.moe_layer import MoELayer
 
-from mcore_rl.kernels.products import Collect, Spread, grouped_linear
+from mcore_rl.kernels.products import Collect, Routes, Spread, grouped_linear
 from mcore_rl.model.layers import Replicated, activation, parameter
 from mcore_rl.model.pack import Pack
+from mcore_rl.model.residual import arrived, can_fuse
 
 
 class Moe(MoELayer):
@@ -40,14 +41,9 @@ class Moe(MoELayer):
 
     def _mix(self, pack: Pack, hidden: torch.Tensor) -> torch.Tensor:
         weights, chosen = self.router(hidden, packed_seq_params=pack, dense=False)
-        experts, order = chosen.flatten().to(torch.int16).sort(stable=True)
-        numbers = torch.arange(len(order), device=order.device)
-        places = order // chosen.shape[1], torch.empty_like(order).scatter_(0, order, numbers).view_as(chosen)
-        starts = torch.arange(self.config.num_moe_experts + 1, dtype=torch.int16, device=order.device)
-        counts = torch.searchsorted(experts, starts).diff()
-        rows = Spread.apply(self.fc1_latent_proj(hidden).squeeze(1), *places)
-        rows, _ = self.experts(rows, counts, weights.flatten().gather(0, order))
-        mixed = self.fc2_latent_proj(Collect.apply(rows, *places)).unsqueeze(1)
+        routes = Routes.of(chosen, self.config.num_moe_experts)
+        x, weights = self.fc1_latent_proj(hidden).squeeze(1), weights.flatten().gather(0, routes.order)
+        mixed = self.fc2_latent_proj(self.experts.mix(x, weights, routes)).unsqueeze(1)
         return mixed + self.shared_experts(hidden) if self.use_shared_expert else mixed
 
 
@@ -64,6 +60,16 @@ class StackedExperts(torch.nn.Module):
 
     def forward(self, rows: torch.Tensor, counts: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, None]:
         return self.linear_fc2(activation(self.config, self.linear_fc1(rows, counts), weights), counts), None
+
+    def mix(self, x: torch.Tensor, weights: torch.Tensor, routes: Routes) -> torch.Tensor:
+        """Each token's weighted sum of its experts, if this rank has them all."""
+        up, down = self.linear_fc1, self.linear_fc2
+        if self.config.gated_linear_unit and can_fuse(x, up.weight, down.weight):
+            from mcore_rl.kernels.hopper.experts import FusedExperts
+
+            return FusedExperts.apply(x, weights, arrived(up).weight, arrived(down).weight, routes)
+        rows, _ = self(Spread.apply(x, routes.tokens, routes.rows), routes.bounds.diff(), weights)
+        return Collect.apply(rows, routes.tokens, routes.rows)
 
 
 class _StackedLinear(torch.nn.Module):

@@ -31,10 +31,10 @@ def around(
         return x.add(last(mix(first(x)[0].squeeze(1)).unsqueeze(1))[0], alpha=scale)
     from mcore_rl.kernels.hopper.mixer import Enter, Leave
 
-    weights = first.layer_norm_weight, _arrived(first).weight
+    weights = first.layer_norm_weight, arrived(first).weight
     projected, x = Enter.apply(x, *weights, *_norm_settings(first), _setting(first), *_adapter(first))
     mixed = scaled(mix(projected.squeeze(1)), scale)
-    return Leave.apply(mixed, _arrived(last).weight, x, _setting(last), *_adapter(last))
+    return Leave.apply(mixed, arrived(last).weight, x, _setting(last), *_adapter(last))
 
 
 class MlpBlock(Mlp):
@@ -53,18 +53,21 @@ class MlpBlock(Mlp):
             return hidden_states.add(super().forward(hidden_states)[0], alpha=self.scale), None
         from mcore_rl.kernels.hopper.mlp import FusedMlp
 
-        weights = up.layer_norm_weight, _arrived(up).weight, _arrived(down).weight
+        weights = up.layer_norm_weight, arrived(up).weight, arrived(down).weight
         others = *_norm_settings(up), _setting(up), *_adapter(up), *_adapter(down)
         return FusedMlp.apply(hidden_states, *weights, *others), None
 
 
 def _fused(first: Any, last: Any, x: torch.Tensor) -> bool:
     """Transformer Engine acts in the linear layers' own `forward`. So do adapters in FP8, which need bf16 inputs."""
-    if not (isinstance(first, NormLinear) and hopper(x)):
-        return False
-    lacks_buffer = first.weight.requires_grad and torch.is_grad_enabled() and not hasattr(first.weight, "main_grad")
     adapted_fp8 = isinstance(last, InFp8) and (hasattr(first, "lora") or hasattr(last, "lora"))
-    return not (lacks_buffer or adapted_fp8 or any(size % 8 for size in (*first.weight.shape, *last.weight.shape)))
+    return isinstance(first, NormLinear) and not adapted_fp8 and can_fuse(x, first.weight, last.weight)
+
+
+def can_fuse(x: torch.Tensor, first: torch.Tensor, last: torch.Tensor) -> bool:
+    """Whether Hopper's products take these weights, and have a buffer to add their gradients to."""
+    lacks_buffer = first.requires_grad and torch.is_grad_enabled() and not hasattr(first, "main_grad")
+    return hopper(x) and not (lacks_buffer or any(size % 8 for size in (*first.shape[-2:], *last.shape[-2:])))
 
 
 def _setting(linear: Any) -> "Setting":
@@ -77,10 +80,10 @@ def _setting(linear: Any) -> "Setting":
 
 
 def _adapter(linear: Any) -> tuple[torch.Tensor | None, ...]:
-    return _arrived(linear.lora).for_fusing() if hasattr(linear, "lora") and linear.lora.enabled else (None, None)
+    return arrived(linear.lora).for_fusing() if hasattr(linear, "lora") and linear.lora.enabled else (None, None)
 
 
-def _arrived(module: Any) -> Any:
+def arrived(module: Any) -> Any:
     for hook in module._forward_pre_hooks.values():  # DDP's, which waits for the updated weight
         hook(module, ())
     return module

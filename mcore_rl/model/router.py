@@ -9,7 +9,7 @@ from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from megatron.core.transformer.moe.router import Router
 
 from mcore_rl.bridges.architecture import Architecture
-from mcore_rl.kernels.products import precise_linear
+from mcore_rl.kernels.products import precise_linear, top_k
 from mcore_rl.model.context import share
 from mcore_rl.model.layers import parameter, scaled
 from mcore_rl.model.pack import Balance, Pack
@@ -49,7 +49,7 @@ class TopKRouter(Router):
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         moe = self.moe
         scores = logits.sigmoid() if moe.sigmoid else logits.softmax(-1, dtype=torch.float32)
-        chosen = self._preferences(scores.detach()).topk(moe.top_k, dim=-1).indices
+        chosen = top_k(self._preferences(scores.detach()), moe.top_k)
         if replayed is not None:
             chosen = torch.where(replayed >= 0, replayed, chosen)
         weights = scores.gather(1, chosen)

@@ -31,7 +31,7 @@ def start_logging(main: bool = True) -> None:
 
 def progress_bar(**options: Any) -> tqdm:
     pause = 0.2 if sys.stderr.isatty() else 10  # a log file keeps every redraw
-    return tqdm(**{"mininterval": pause, "miniters": 0} | options)
+    return tqdm(mininterval=pause, miniters=0, **options)
 
 
 async def announced[T](doing: str, work: Awaitable[T]) -> T:

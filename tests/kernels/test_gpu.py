@@ -84,11 +84,22 @@ def test_attention_with_narrower_heads(segments, heads, shared, keys, values):
 
 
 @gpu
-@pytest.mark.parametrize("long", [300, attention.LONG])
+@pytest.mark.parametrize("long", [300, attention.LONG_AND_WIDE])
 @both
 def test_attention(segments, long, monkeypatch):
-    monkeypatch.setattr(attention, "LONG", long)
+    monkeypatch.setattr(attention, "LONG_AND_WIDE", long)
     assert_near(attention.attention, [random(369, heads, 256) for heads in (8, 2, 2)], segments)
+
+
+@gpu
+@pytest.mark.parametrize(("experts", "count"), [(4, 4), (64, 6), (384, 8)])
+def test_top_k(experts, count):
+    """Scores in bf16 often tie. A broken token has to reach the gradient's norm, and no address outside the experts."""
+    scores = random(333, experts).float()
+    scores[0] = torch.nan
+    chosen = products.top_k(scores, count)
+    assert torch.equal(chosen[1:], scores[1:].argsort(descending=True, stable=True)[:, :count])
+    assert chosen.min() >= 0 and chosen.max() < experts
 
 
 @gpu

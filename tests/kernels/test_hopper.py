@@ -126,6 +126,30 @@ def test_experts_add_their_gradients_to_ddps_buffer(outputs, inputs):
     torch.testing.assert_close(weight.main_grad.double(), torch.stack(expected), rtol=1e-4, atol=1e-3)
 
 
+@hopper
+@pytest.mark.parametrize(("tokens", "hidden", "width"), [(1, 256, 512), (333, 64, 72), (1001, 2304, 1024)])
+def test_the_fused_experts(tokens, hidden, width):
+    """The first, the last and a middle expert get no token. The reference runs every expert on every token."""
+    from mcore_rl.kernels.hopper.experts import FusedExperts
+
+    chosen = torch.tensor([1, 2, 4, 5, 6], device="cuda")[torch.rand(tokens, 5, device="cuda").topk(3).indices]
+    scale, routes = hidden**-0.5, products.Routes.of(chosen, 8)
+    inputs = random(tokens, hidden), random(tokens, 3).float(), random(8, 2 * width, hidden) * scale
+    inputs += (random(8, hidden, width) * scale,)
+    x, weights, up, down = leaves = [tensor.detach().float().clone().requires_grad_() for tensor in inputs]
+    shares = x.new_zeros(tokens, 8).scatter(1, chosen, weights)
+    expected, direction = torch.einsum("etc,te->tc", swiglu.reference(x @ up.mT) @ down.mT, shares), random(*x.shape)
+    gradients = torch.autograd.grad(expected, leaves, direction.float())
+
+    x, weights, up, down = (tensor.requires_grad_() for tensor in inputs)
+    up.main_grad, down.main_grad = (gradient.clone() for gradient in gradients[2:])
+    y = FusedExperts.apply(x, weights.flatten()[routes.order], up, down, routes)
+    y.backward(direction)
+    ours = y, x.grad, weights.grad, up.main_grad - gradients[2], down.main_grad - gradients[3]
+    for pair in zip(ours, (expected, *gradients), strict=True):
+        assert_near(*pair)
+
+
 def relative_error(tuned, reference):
     return (tuned.float() - reference).norm() / reference.norm()
 

@@ -38,6 +38,13 @@ def test_layouts_equal_transformers(settings, tmp_path):
 
 
 @pytest.mark.gpu(hopper=True)
+@pytest.mark.parametrize("settings", ["dp=2 train.recompute=selective", "dp=2 fsdp=true", "dp=1 model.fp8=true"])
+def test_experts_on_one_rank_equal_transformers(settings, tmp_path):
+    folder = model(tmp_path, moe=True, num_experts_per_tok=4)
+    assert main(["verify", str(folder), "--layers", "4", *overrides(settings)]) == 0
+
+
+@pytest.mark.gpu(hopper=True)
 @pytest.mark.parametrize("settings", ["dp=1", "tp=2", "tp=2 sp=false train.recompute=full", "dp=2 fsdp=true", "ep=2"])
 def test_fp8_is_as_near_as_transformers_with_the_same_rounding(settings, tmp_path):
     experts = {"moe": True, "num_experts_per_tok": 4} if settings == "ep=2" else {}

@@ -3,8 +3,12 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from mcore_rl.patches.flash_attention_4 import varlen_attention
+
+STEP, LONGEST_PADDED = 512, 65536
+"""cuDNN makes a plan for each length, so lengths are rounded up, until the copies would cost too much memory."""
 
 
 class LongAttention(torch.autograd.Function):
@@ -23,8 +27,12 @@ class LongAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         *saved, normalisers = ctx.saved_tensors
-        by_head = [x.contiguous()[None].transpose(1, 2) for x in (gradients[0], *saved)]
         length, seed = len(gradients[0]), normalisers.new_zeros((), dtype=torch.long)  # of the dropout, which is off
-        others = normalisers[None, :, :, None], seed, seed, None, None, None, length, length, 0.0, True
+        # No token sees the padding, and the padding's own gradient is zero.
+        spare = -length % STEP if length < LONGEST_PADDED else 0
+        padded = (F.pad(x, (0, 0, 0, 0, 0, spare)) if spare else x for x in (gradients[0], *saved))
+        by_head = [x.contiguous()[None].transpose(1, 2) for x in padded]
+        normalisers, size = F.pad(normalisers, (0, spare))[None, :, :, None], length + spare
+        others = normalisers, seed, seed, None, None, None, size, size, 0.0, True
         found = torch.ops.aten._scaled_dot_product_cudnn_attention_backward(*by_head, *others, scale=ctx.scale)
-        return None, *(x[0].transpose(0, 1) for x in found)
+        return None, *(x[0].transpose(0, 1)[:length] for x in found)

@@ -5,6 +5,7 @@ They were the fastest on an H100 at its power limit, for the 2B shape and 16,384
 
 from functools import cache, partial
 from math import ceil
+from typing import Any
 
 import torch
 from quack.gemm_config import GemmConfig
@@ -22,6 +23,11 @@ GRAD_MLP_INPUT = _together(128, 256)
 GRAD_MLP_WEIGHT = _together(128, 256, cluster_m=2, cluster_n=1)
 GRAD_HEAD = EXPERTS = GRAD_INPUT
 GRAD_EXPERTS = GRAD_GATED
+# A product that fetches its rows needs `cluster_n=1`.
+GATED_EXPERTS = _together(128, 256, cluster_m=2, cluster_n=1)
+GRAD_GATED_EXPERTS = _tile(128, 128)
+GRAD_EXPERTS_UP = _tile(128, 128)
+GRAD_EXPERTS_DOWN = _tile(128, 128)
 
 
 def product(a: torch.Tensor, b: torch.Tensor, tile: GemmConfig, added: torch.Tensor | None = None) -> torch.Tensor:
@@ -38,10 +44,10 @@ def add_weight_gradient(
     gemm_tuned.fn(as_rows(by_output).T, as_rows(inputs), total, add_to_output=True, config=tile)
 
 
-def expert_products(x: torch.Tensor, weights: torch.Tensor, bounds: torch.Tensor) -> torch.Tensor:
+def expert_products(x: torch.Tensor, weights: torch.Tensor, bounds: torch.Tensor, **options: Any) -> torch.Tensor:
     """Each expert's rows of x, from `bounds` [E + 1], times its matrix of `weights` [E, in, out]."""
     y = x.new_empty(len(x), weights.shape[2])
-    gemm_tuned.fn(as_rows(x), weights, y, cu_seqlens_m=bounds, config=EXPERTS)
+    gemm_tuned.fn(as_rows(x), weights, y, cu_seqlens_m=bounds, config=EXPERTS, **options)
     return y
 
 

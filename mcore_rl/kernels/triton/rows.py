@@ -8,11 +8,13 @@ BLOCK = 1024
 
 
 @triton.jit
-def _sum(X, ROWS, Y, K: tl.constexpr, C: tl.constexpr, BLOCK: tl.constexpr):
+def _sum(X, ROWS, WEIGHTS, Y, K: tl.constexpr, C: tl.constexpr, BLOCK: tl.constexpr):
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros([BLOCK], tl.float32)
     for number in tl.static_range(K):
-        total += tl.load(X + tl.load(ROWS + token * K + number) * C + columns, columns < C, 0.0)
+        row = tl.load(ROWS + token * K + number)
+        x = tl.load(X + row * C + columns, columns < C, 0.0)
+        total += x if WEIGHTS is None else x * tl.load(WEIGHTS + row)
     tl.store(Y + token * C + columns, total, columns < C)
 
 
@@ -32,9 +34,9 @@ def copy_rows(x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     return y
 
 
-def sum_rows(x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-    """[T, C] from x [R, C] and each token's rows [T, top k]."""
+def sum_rows(x: torch.Tensor, rows: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:
+    """[T, C] from x [R, C], each token's rows [T, top k] and each row's weight [R]."""
     (tokens, count), width = rows.shape, x.shape[1]
     y = x.new_empty(tokens, width)
-    _sum[tokens, triton.cdiv(width, BLOCK)](x.contiguous(), rows.contiguous(), y, count, width, BLOCK)
+    _sum[tokens, triton.cdiv(width, BLOCK)](x.contiguous(), rows.contiguous(), weights, y, count, width, BLOCK)
     return y

@@ -1,0 +1,46 @@
+"""All of a layer's experts with SwiGLU. The products fetch each row's token themselves, so no token is copied."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from quack.gemm_interface import gemm_dgated_tuned, gemm_gated_tuned, gemm_tuned
+
+from mcore_rl.kernels.hopper import products
+from mcore_rl.kernels.products import Routes
+from mcore_rl.kernels.triton.rows import sum_rows
+from mcore_rl.patches.weight_gradients import already_added
+
+
+class FusedExperts(torch.autograd.Function):
+    """[T, C] from x [T, C], each row's weight [R], `up` [E, 2 * width, C] and `down` [E, C, width].
+
+    As in the dense MLP, each gate lies beside its value in `wide`. Nothing else is kept for each row.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: torch.Tensor, weights: torch.Tensor, up: torch.Tensor, down: torch.Tensor, routes: Routes
+    ) -> torch.Tensor:
+        x, tokens = x.contiguous(), routes.tokens
+        wide, active = (x.new_empty(len(tokens), width) for width in (up.shape[1], down.shape[2]))
+        options = {"cu_seqlens_m": routes.bounds, "A_idx": tokens, "concat_layout": ("B",)}
+        gemm_gated_tuned.fn(x, up.mT, wide, active, config=products.GATED_EXPERTS, **options)
+        ctx.save_for_backward(x, weights, wide)
+        ctx.others = up, down, routes
+        return sum_rows(products.expert_products(active, down.mT, routes.bounds), routes.rows, weights)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (x, weights, wide), (up, down, routes), grad_y = ctx.saved_tensors, ctx.others, gradients[0].contiguous()
+        grad_wide, weighted = torch.empty_like(wide), wide.new_empty(len(wide), down.shape[2])
+        options = {"cu_seqlens_m": routes.bounds, "A_idx": routes.tokens, "config": products.GRAD_GATED_EXPERTS}
+        grad_weights = gemm_dgated_tuned.fn(
+            grad_y, down, wide, grad_wide, weighted, weights, colvec_reduce=True, dynamic_scheduler=False, **options
+        )
+        if up.requires_grad:
+            add = partial(gemm_tuned.fn, cu_seqlens_k=routes.bounds, A_idx=routes.tokens, add_to_output=True)
+            add(grad_y.T, weighted, down.main_grad, config=products.GRAD_EXPERTS_DOWN)
+            add(x.T, grad_wide, up.main_grad.mT, config=products.GRAD_EXPERTS_UP, concat_layout=("out",))
+        grad_rows = products.expert_products(grad_wide, up, routes.bounds, concat_layout=("B",))
+        return sum_rows(grad_rows, routes.rows), grad_weights, already_added(up), already_added(down), None
