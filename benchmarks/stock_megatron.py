@@ -1,6 +1,7 @@
 """Megatron's own GPTModel on Transformer Engine, with its fusions on, under its DDP and optimizer."""
 
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -102,6 +103,19 @@ class Fp8(Packed):
     """With delayed scaling, which needs no pass for a tensor's largest value, and FP8 weights kept for the pass."""
 
     options = Packed.options | {"fp8": "hybrid", "fp8_recipe": "delayed", "fp8_amax_history_len": 16}
+
+    def _build(self, config: dict[str, Any]) -> Any:
+        """Transformer Engine's FP8 needs sides that are multiples of 16. Other layers stay in bf16."""
+        from transformer_engine.pytorch import LayerNormLinear, fp8_autocast
+
+        def in_bf16(forward: Any, x: torch.Tensor) -> Any:
+            with fp8_autocast(enabled=False):
+                return forward(x)
+
+        for layer in (model := super()._build(config)).modules():
+            if isinstance(layer, LayerNormLinear) and len(layer.weight) % 16:
+                layer.forward = partial(in_bf16, layer.forward)
+        return model
 
     def forward_backward(self, samples: list[Sample]) -> float:
         self.model.module.set_is_first_microbatch()

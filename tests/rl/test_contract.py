@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from contextlib import suppress
 
 import numpy as np
@@ -36,6 +37,12 @@ def rig(request, tmp_path_factory):
         rollout.environment={HERE}/user_code.py:AskAgain reward.function=none rollout.gpu_memory=0.04
         rollout.max_sequences=16 {"rollout.bucket_mib=1" if GPU else "rollout.bucket_mib=0.03 model.dtype=float32"}"""
     yield from running(settings)
+
+
+class SlowStop(StopTexts):
+    def are_near(self, tokens, start):
+        time.sleep(0 if start else 7)
+        return super().are_near(tokens, start)
 
 
 def generate(rig, prompt, max_tokens=8, **sampling):
@@ -103,6 +110,15 @@ def test_a_stop_text_ends_a_request_early(rig):
     stop = StopTexts(("a" * 40,), rig.pool.spec.source.folder, False)
     completion = generate(rig, [5], 1000, logit_bias={letter: 100}, stop=stop)
     assert 40 <= len(completion.tokens) == len(completion.logprobs) < 500
+
+
+@pytest.mark.full
+def test_an_engine_that_stalls_for_seconds_is_not_taken_for_dead(rig):
+    """As it does while it loads a tokenizer. A server may close an idle connection meanwhile."""
+    (letter,) = rig.worker.stage.renderer.tokenizer.encode("a", add_special_tokens=False)
+    stop = SlowStop(("a" * 40,), rig.pool.spec.source.folder, False)
+    assert len(generate(rig, [5], 200, logit_bias={letter: 100}, stop=stop).tokens) >= 40
+    assert not rig.pool.restarts
 
 
 def test_the_turns_of_an_episode_are_scored_as_the_trainer_scores_them(rig):

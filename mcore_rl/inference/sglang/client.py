@@ -22,6 +22,8 @@ ENVIRONMENT = {
     "SGLANG_HOST_IP": LOOPBACK,  # or it would look for its address with a socket to a public resolver
     "SGLANG_RETURN_ORIGINAL_LOGPROB": "0",  # which would leave the temperature out
     "SGLANG_MAX_NEW_TOKENS_LIMIT": "0",
+    # A request on a connection that it has just closed as idle would look like its death.
+    "SGLANG_TIMEOUT_KEEP_ALIVE": "86400",
     "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",  # for its spare tokens
     "SGLANG_ENABLE_JIT_DEEPGEMM": "0",
     "HF_HUB_OFFLINE": "1",
@@ -51,8 +53,7 @@ class Server:
         self._session = aiohttp.ClientSession(
             f"http://{LOOPBACK}:{port}",
             headers={"Authorization": f"Bearer {key}"},
-            # The server closes a connection after 5 idle seconds, and a request on it would look like its death.
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
+            connector=aiohttp.TCPConnector(limit=0),
             timeout=aiohttp.ClientTimeout(),
             read_bufsize=2**22,
         )
