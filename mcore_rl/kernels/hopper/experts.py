@@ -25,7 +25,7 @@ class FusedExperts(torch.autograd.Function):
         x, tokens = x.contiguous(), routes.tokens
         wide, active = (x.new_empty(len(tokens), width) for width in (up.shape[1], down.shape[2]))
         options = {"cu_seqlens_m": routes.bounds, "A_idx": tokens, "concat_layout": ("B",)}
-        gemm_gated_tuned.fn(x, up.mT, wide, active, config=products.GATED_EXPERTS, **options)
+        gemm_gated_tuned.fn(x, up.mT, wide, active, config=products.FETCHING, **options)
         ctx.save_for_backward(x, weights, wide)
         ctx.others = up, down, routes
         return sum_rows(products.expert_products(active, down.mT, routes.bounds), routes.rows, weights)
@@ -34,13 +34,13 @@ class FusedExperts(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (x, weights, wide), (up, down, routes), grad_y = ctx.saved_tensors, ctx.others, gradients[0].contiguous()
         grad_wide, weighted = torch.empty_like(wide), wide.new_empty(len(wide), down.shape[2])
-        options = {"cu_seqlens_m": routes.bounds, "A_idx": routes.tokens, "config": products.GRAD_GATED_EXPERTS}
+        options = {"cu_seqlens_m": routes.bounds, "A_idx": routes.tokens, "config": products.FETCHING}
         grad_weights = gemm_dgated_tuned.fn(
             grad_y, down, wide, grad_wide, weighted, weights, colvec_reduce=True, dynamic_scheduler=False, **options
         )
         if up.requires_grad:
             add = partial(gemm_tuned.fn, cu_seqlens_k=routes.bounds, A_idx=routes.tokens, add_to_output=True)
-            add(grad_y.T, weighted, down.main_grad, config=products.GRAD_EXPERTS_DOWN)
-            add(x.T, grad_wide, up.main_grad.mT, config=products.GRAD_EXPERTS_UP, concat_layout=("out",))
+            add(grad_y.T, weighted, down.main_grad, config=products.FETCHING)
+            add(x.T, grad_wide, up.main_grad.mT, config=products.FETCHING, concat_layout=("out",))
         grad_rows = products.expert_products(grad_wide, up, routes.bounds, concat_layout=("B",))
         return sum_rows(grad_rows, routes.rows), grad_weights, already_added(up), already_added(down), None
