@@ -1,4 +1,7 @@
-"""One rank's share of the work under TP, on one GPU. Each collective is a local copy, so no traffic is timed."""
+"""One rank's share of the work under TP, on one GPU. Each collective is a local copy, so no traffic is timed.
+
+The loss means nothing, as most targets lie in other ranks' parts of the vocabulary. The peer's is infinite.
+"""
 
 from typing import Any
 
