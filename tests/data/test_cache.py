@@ -138,7 +138,11 @@ def test_a_cache_folder_that_cannot_be_made_is_refused(chats, path):
 
 
 def test_the_progress_bar_moves_through_the_file(chats, monkeypatch, capsys):
-    monkeypatch.setattr(cache, "progress_bar", lambda **options: tqdm(**options | {"delay": 0, "mininterval": 0}))
+    class AtOnce(tqdm):
+        def __init__(self, **options):
+            super().__init__(**options | {"delay": 0, "mininterval": 0})
+
+    monkeypatch.setattr("mcore_rl.utils.logs.tqdm", AtOnce)
     chats([{"question": "Q", "answer": "A", "padding": "x" * 500}] * 1000)
     shares = [int(share) for share in re.findall(r"Tokenising +(\d+)%", capsys.readouterr().err)]
     assert shares == sorted(shares)
