@@ -94,7 +94,7 @@ def test_attention(segments, long, monkeypatch):
 @gpu
 @pytest.mark.parametrize(("experts", "count"), [(4, 4), (64, 6), (384, 8)])
 def test_top_k(experts, count):
-    """Scores in bf16 often tie. A broken token has to reach the gradient's norm, and no address outside the experts."""
+    """Scores in bf16 often tie. Even a token whose scores are NaN has to get experts that exist."""
     scores = random(333, experts).float()
     scores[0] = torch.nan
     chosen = products.top_k(scores, count)
