@@ -1,7 +1,7 @@
 """The output layer. It scores only targets, a chunk at a time, so that the logits never exist at once."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -32,6 +32,8 @@ class HeadTask:
     token_wise: bool = True
     """If not, `gradient` is called once with all targets, and the logits are computed twice."""
     trains_head: bool = True
+    kept: dict[str, Any] = field(default_factory=dict)
+    """What the head derives from its weight. The tasks of one pass share it."""
 
 
 class Head(torch.nn.Module):
@@ -67,7 +69,7 @@ class Head(torch.nn.Module):
         if self.fp8 and form is Powers:
             from mcore_rl.kernels.hopper.fp8_head import Fp8Gradients
 
-            in_fp8 = Fp8Gradients(rows)
+            in_fp8 = Fp8Gradients(rows, task.kept)
 
         def make(chunk: slice) -> Logits | Powers:
             return form(hidden[chunk], rows, targets[chunk], task.temperature)

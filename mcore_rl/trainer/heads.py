@@ -1,6 +1,6 @@
 """What the last stage makes of the hidden states: the targets' scores and, if asked for, values and drafts."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -35,12 +35,14 @@ class Heads:
     recipe: Recipe
     objective: Objective
     drafts: Objective | None
+    kept: dict[str, Any] = field(default_factory=dict)
 
     def __call__(
         self, model: Any, batch: MicroBatch, hidden_states: torch.Tensor, output_weight: Any, **_: Any
     ) -> torch.Tensor:
         """A scalar whose backward pass gives the micro-batch's gradient."""
-        carrier, scores = model.output_layer(hidden_states, output_weight, self.objective.task(batch))
+        task = replace(self.objective.task(batch), kept=self.kept)
+        carrier, scores = model.output_layer(hidden_states, output_weight, task)
         values = None
         if self.recipe.has_critic:
             values = model.value_head(hidden_states, batch.positions)
@@ -49,6 +51,6 @@ class Heads:
         if self.drafts:
             alone = not isinstance(self.objective.loss, CrossEntropy)
             ahead = model.drafter(hidden_states, batch.tokens, batch.pack, alone)
-            task = replace(self.drafts.task(batch), trains_head=not alone)
+            task = replace(self.drafts.task(batch), trains_head=not alone, kept=self.kept)
             carrier = carrier + model.output_layer(ahead, output_weight, task)[0]
         return carrier

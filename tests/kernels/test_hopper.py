@@ -239,5 +239,5 @@ def test_the_heads_gradients_in_fp8(size, temperature):
     leaves = hidden.float().requires_grad_(), rows.float().requires_grad_()
     logprobs = -F.cross_entropy(F.linear(*leaves) / temperature, targets, reduction="none")
     ours = torch.empty_like(hidden), torch.zeros(rows.shape, device="cuda")
-    Fp8Gradients(rows)(hidden, targets, *Powers(hidden, rows, targets, temperature).gradient(by, None), *ours)
+    Fp8Gradients(rows, {})(hidden, targets, *Powers(hidden, rows, targets, temperature).gradient(by, None), *ours)
     assert max(map(relative_error, ours, torch.autograd.grad(logprobs, leaves, by))) < 0.07

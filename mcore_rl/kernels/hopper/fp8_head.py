@@ -1,7 +1,5 @@
 """The two products of the head's backward pass, in FP8. The logits themselves stay in bf16."""
 
-from functools import cached_property
-
 import torch
 
 from mcore_rl.kernels.hopper.scaled import multiply
@@ -9,13 +7,16 @@ from mcore_rl.kernels.triton import fp8
 
 
 class Fp8Gradients:
-    def __init__(self, rows: torch.Tensor) -> None:
-        self._rows = rows
+    def __init__(self, rows: torch.Tensor, kept: dict[str, fp8.Rows]) -> None:
+        """`kept` must not outlast these values of `rows`."""
+        self._rows, self._kept = rows, kept
 
-    @cached_property
+    @property
     def _columns(self) -> fp8.Rows:
         """A loss that uses the entropy never needs them."""
-        return fp8.quantise_columns(self._rows)
+        if "columns" not in self._kept:
+            self._kept["columns"] = fp8.quantise_columns(self._rows)
+        return self._kept["columns"]
 
     def __call__(
         self,
