@@ -142,10 +142,12 @@ def test_the_fused_experts(tokens, hidden, width):
     gradients = torch.autograd.grad(expected, leaves, direction.float())
 
     x, weights, up, down = (tensor.requires_grad_() for tensor in inputs)
-    up.main_grad, down.main_grad = (gradient.clone() for gradient in gradients[2:])
-    y = FusedExperts.apply(x, weights.flatten()[routes.order], up, down, routes)
-    y.backward(direction)
-    ours = y, x.grad, weights.grad, up.main_grad - gradients[2], down.main_grad - gradients[3]
+    up.main_grad, down.main_grad = map(torch.zeros_like, gradients[2:])
+    up.grad_added_to_main_grad = False  # as DDP begins a pass; the first micro-batch writes, and the second adds
+    for _ in range(2):
+        y = FusedExperts.apply(x, weights.flatten()[routes.order], up, down, routes)
+        y.backward(direction)
+    ours = y, *(total / 2 for total in (x.grad, weights.grad, up.main_grad, down.main_grad))
     for pair in zip(ours, (expected, *gradients), strict=True):
         assert_near(*pair)
 

@@ -39,7 +39,9 @@ class FusedExperts(torch.autograd.Function):
             grad_y, down, wide, grad_wide, weighted, weights, colvec_reduce=True, dynamic_scheduler=False, **options
         )
         if up.requires_grad:
-            add = partial(gemm_tuned.fn, cu_seqlens_k=routes.bounds, A_idx=routes.tokens, add_to_output=True)
+            # These products wait for memory. DDP unsets the flag as it zeroes the buffer, which then need not be read.
+            has_sum = getattr(up, "grad_added_to_main_grad", True)
+            add = partial(gemm_tuned.fn, cu_seqlens_k=routes.bounds, A_idx=routes.tokens, add_to_output=has_sum)
             add(grad_y.T, weighted, down.main_grad, config=products.FETCHING)
             add(x.T, grad_wide, up.main_grad.mT, config=products.FETCHING, concat_layout=("out",))
         grad_rows = products.expert_products(grad_wide, up, routes.bounds, concat_layout=("B",))
