@@ -10,6 +10,8 @@ from mcore_rl.model.mixers import MIXERS
 from mcore_rl.recipe import ParallelConfig, Recipe
 
 HEAD_LOGITS = 1 << 30
+FP8_HEAD_LOGITS = 3 << 29
+"""Each chunk of logits reads and writes the head's whole gradient, which faster products hide less well."""
 HEADROOM = 0.1
 """The share of memory that is left free, for the error of the estimates and for unevenly loaded experts."""
 
@@ -83,8 +85,10 @@ class Activations:
     def working_bytes(self, tokens: int, recomputes: bool) -> float:
         """What a pass adds to the kept values at its peak."""
         parallel, own = self._recipe.parallel, tokens / self._recipe.parallel.cp
-        logits = min(HEAD_LOGITS, own * self._model.vocab_size) / parallel.tp * self._is_last
-        if logits and self._recipe.model.fp8 and self._recipe.model.backend == "native":
+        in_fp8 = self._recipe.model.fp8 and self._recipe.model.backend == "native"
+        chunk = FP8_HEAD_LOGITS if in_fp8 else HEAD_LOGITS
+        logits = min(chunk, own * self._model.vocab_size) / parallel.tp * self._is_last
+        if logits and in_fp8:
             # Two copies each of their gradient and of the head, at a byte a value.
             logits = 2 * logits + self._model.vocab_size * self._model.hidden_size / parallel.tp
         return max((1 + recomputes) * (self.stream + max(self._sizes)) * own, logits) * self.width

@@ -10,10 +10,13 @@ import torch.distributed as dist
 from megatron.core import tensor_parallel
 
 from mcore_rl.kernels.logits import Logits, Powers
+from mcore_rl.model.activations import FP8_HEAD_LOGITS, HEAD_LOGITS
 from mcore_rl.patches.weight_gradients import already_added
 
-CHUNK_LOGITS = 1 << 30
+CHUNK_LOGITS = HEAD_LOGITS
 REFERENCE_CHUNK_LOGITS = 1 << 25
+FP8_CHUNK_MULTIPLE = 768
+"""Targets that fill whole tiles in both the logits' product and that of the inputs' gradient."""
 
 
 class Scores(NamedTuple):
@@ -60,16 +63,16 @@ class Head(torch.nn.Module):
     def _run(self, hidden: torch.Tensor, weight: Any, task: HeadTask) -> tuple[Scores, torch.Tensor]:
         rows, targets = weight[: self.rows], task.targets - self.first_row
         budget = CHUNK_LOGITS if hidden.is_cuda and hidden.dtype == torch.bfloat16 else REFERENCE_CHUNK_LOGITS
-        size = max(128, budget // len(weight) // 128 * 128)
-        chunks = [slice(start, start + size) for start in range(0, len(hidden), size)]
         logprobs, entropy = torch.empty(2, len(hidden), device=hidden.device)
         grad_hidden = torch.empty_like(hidden)
         form = Powers if self.tp.size() == 1 and Powers.applies(rows) else partial(Logits, combine=self._combine)
-        in_fp8 = None
+        in_fp8, multiple = None, 128
         if self.fp8 and form is Powers:
             from mcore_rl.kernels.hopper.fp8_head import Fp8Gradients
 
-            in_fp8 = Fp8Gradients(rows, task.kept)
+            in_fp8, budget, multiple = Fp8Gradients(rows, task.kept), FP8_HEAD_LOGITS, FP8_CHUNK_MULTIPLE
+        size = max(multiple, budget // len(weight) // multiple * multiple)
+        chunks = [slice(start, start + size) for start in range(0, len(hidden), size)]
 
         def make(chunk: slice) -> Logits | Powers:
             return form(hidden[chunk], rows, targets[chunk], task.temperature)

@@ -146,7 +146,7 @@ def test_the_fused_experts(tokens, hidden, width):
     up.grad_added_to_main_grad = False  # as DDP begins a pass; the first micro-batch writes, and the second adds
     for _ in range(2):
         y = FusedExperts.apply(x, weights.flatten()[routes.order], up, down, routes)
-        y.backward(direction)
+        y.backward(direction, inputs=[x, weights])
     ours = y, *(total / 2 for total in (x.grad, weights.grad, up.main_grad, down.main_grad))
     for pair in zip(ours, (expected, *gradients), strict=True):
         assert_near(*pair)
@@ -243,3 +243,18 @@ def test_the_heads_gradients_in_fp8(size, temperature):
     ours = torch.empty_like(hidden), torch.zeros(rows.shape, device="cuda")
     Fp8Gradients(rows, {})(hidden, targets, *Powers(hidden, rows, targets, temperature).gradient(by, None), *ours)
     assert max(map(relative_error, ours, torch.autograd.grad(logprobs, leaves, by))) < 0.07
+
+
+@hopper
+def test_the_head_in_fp8_with_more_bytes_than_an_int32_counts():
+    from mcore_rl.kernels.hopper.fp8_head import Fp8Gradients
+
+    def gradients(count):
+        ours = torch.empty_like(hidden[-count:]), torch.zeros(rows.shape, device="cuda")
+        powers = Powers(hidden[-count:], rows, targets[-count:], 1.0)
+        Fp8Gradients(rows, {})(hidden[-count:], targets[-count:], *powers.gradient(by[-count:], None), *ours)
+        return powers.logprobs[-128:], ours[0][-128:], ours[1]
+
+    hidden, rows, targets = random(6144, 256), random(248320, 256) / 12, torch.randint(248320, (6144,), device="cuda")
+    by = F.pad(random(128).float(), (6144 - 128, 0))
+    assert max(map(relative_error, gradients(6144), gradients(128))) < 0.01
