@@ -33,6 +33,13 @@ def test_estimates_are_near_the_peaks_measured_on_an_h100(shape, setting, tokens
     assert memory(shape, *setting.split(), tokens=tokens).peak / GIB == pytest.approx(measured, rel=0.1)
 
 
+def test_the_estimate_for_a_whole_context_covers_what_was_measured():
+    estimate = memory("9B", "train.recompute=auto", "lora.rank=16", tokens=262144)
+    allocated, reserved, host_growth = 59.7, 69.7, 82.0
+    assert allocated < estimate.peak / GIB < reserved
+    assert estimate.host["activations"] / GIB == pytest.approx(host_growth, rel=0.05)
+
+
 @pytest.mark.parametrize(
     ("shape", "tokens", "measured"),
     [

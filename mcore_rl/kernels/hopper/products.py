@@ -24,7 +24,7 @@ GRAD_MLP_WEIGHT = _together(128, 256, cluster_m=2, cluster_n=1)
 GRAD_HEAD = EXPERTS = GRAD_INPUT
 GRAD_EXPERTS = GRAD_GATED
 FETCHING = _together(128, 256, cluster_m=2, cluster_n=1)
-"""For an expert's product that fetches its rows by index, which needs `cluster_n=1`. The fastest on an H200."""
+"""For an expert's product that fetches its rows by index, which needs `cluster_n=1`."""
 
 
 def product(a: torch.Tensor, b: torch.Tensor, tile: GemmConfig, added: torch.Tensor | None = None) -> torch.Tensor:
