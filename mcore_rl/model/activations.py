@@ -10,6 +10,7 @@ from mcore_rl.model.mixers import MIXERS
 from mcore_rl.recipe import ParallelConfig, Recipe
 
 HEAD_LOGITS = 1 << 30
+"""How many a rank holds at a time, whatever its share of the vocabulary."""
 FP8_HEAD_LOGITS = 3 << 29
 """Each chunk of logits reads and writes the head's whole gradient, which faster products hide less well."""
 HEADROOM = 0.1
@@ -23,6 +24,11 @@ class Recomputed(NamedTuple):
     """Whether their inputs wait on the host."""
     remade: tuple[int, ...] = ()
     """The MLPs whose input is not kept even there, since the mixer before them makes it again."""
+
+
+def head_in_fp8(fp8: bool, backend: str, tp: int) -> bool:
+    """Whether the head's gradients are multiplied in FP8. That kernel needs the whole vocabulary on one rank."""
+    return fp8 and backend == "native" and tp == 1
 
 
 def stage_layers(parallel: ParallelConfig, stage: int) -> list[int]:
@@ -85,12 +91,12 @@ class Activations:
     def working_bytes(self, tokens: int, recomputes: bool) -> float:
         """What a pass adds to the kept values at its peak."""
         parallel, own = self._recipe.parallel, tokens / self._recipe.parallel.cp
-        in_fp8 = self._recipe.model.fp8 and self._recipe.model.backend == "native"
+        in_fp8 = head_in_fp8(self._recipe.model.fp8, self._recipe.model.backend, parallel.tp)
         chunk = FP8_HEAD_LOGITS if in_fp8 else HEAD_LOGITS
-        logits = min(chunk, own * self._model.vocab_size) / parallel.tp * self._is_last
+        logits = min(chunk, own * self._model.vocab_size / parallel.tp) * self._is_last
         if logits and in_fp8:
             # Two copies each of their gradient and of the head, at a byte a value.
-            logits = 2 * logits + self._model.vocab_size * self._model.hidden_size / parallel.tp
+            logits = 2 * logits + self._model.vocab_size * self._model.hidden_size
         return max((1 + recomputes) * (self.stream + max(self._sizes)) * own, logits) * self.width
 
     def _size(self, kind: str) -> float:

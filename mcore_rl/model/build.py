@@ -23,6 +23,7 @@ from megatron.core.transformer.transformer_layer import (
 )
 
 from mcore_rl.bridges.architecture import Architecture
+from mcore_rl.model.activations import head_in_fp8
 from mcore_rl.model.backends import Linears, linears
 from mcore_rl.model.head import Head
 from mcore_rl.model.layers import Norm, SharedExpert
@@ -119,7 +120,7 @@ def build_chunks(
         if chunk.pre_process and (factor := model.multipliers.embedding) != 1:
             chunk.embedding.register_forward_hook(lambda _module, _tokens, embedded, by=factor: embedded * by)
         if chunk.post_process:
-            chunk.output_layer = Head(chunk.output_layer, model.vocab_size, fp8 and backend == "native")
+            chunk.output_layer = Head(chunk.output_layer, model.vocab_size, head_in_fp8(fp8, backend, parallel.tp))
         for weight in chunk.parameters():
             weight.zero_out_wgrad = False  # embedding and head both add to a tied weight's buffer themselves
         chunks.append(chunk.to(torch.cuda.current_device()))

@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks.workload import config_of
 from mcore_rl.bridges.families import read_architecture
+from mcore_rl.model.activations import Activations
 from mcore_rl.planning.memory import GIB, estimate_stages
 from mcore_rl.recipe import load_recipe
 from mcore_rl.recipe.layout import resolve_layout
@@ -52,6 +53,23 @@ def test_the_estimate_for_a_whole_context_covers_what_was_measured():
 )
 def test_the_other_hybrids_activations_are_near_those_measured(shape, tokens, measured):
     assert memory(shape, tokens=tokens).gpu["activations"] / GIB == pytest.approx(measured, rel=0.12)
+
+
+@pytest.mark.parametrize(("fp8", "measured"), [("false", 15.1), ("true", 15.2)])
+def test_a_tp_ranks_activations_are_near_those_measured(fp8, measured):
+    estimate = memory("27B-16-layers", "parallel.tp=4", f"model.fp8={fp8}")
+    assert estimate.gpu["activations"] / GIB == pytest.approx(measured, rel=0.03)
+
+
+@pytest.mark.parametrize("tp", [2, 4])
+@pytest.mark.parametrize("fp8", ["false", "true"])
+def test_each_tp_rank_holds_a_whole_chunk_of_logits_in_bf16(tp, fp8):
+    """A rank has fewer of the head's rows, so it scores more targets at a time."""
+    recipe = load_recipe(None, [f"parallel.tp={tp}", f"model.fp8={fp8}"])
+    model = read_architecture(config_of("0.8B"))
+    activations = Activations(replace(recipe, parallel=resolve_layout(recipe.parallel, model)), model, 0)
+    assert activations.working_bytes(32768, recomputes=False) == 2 * GIB
+    assert activations.working_bytes(1000, recomputes=False) == 2 * 1000 * 248320 / tp
 
 
 def test_each_kind_of_parallelism_divides_its_part():
