@@ -12,9 +12,14 @@ from mcore_rl.recipe import load_recipe
 from mcore_rl.recipe.layout import resolve_layout
 
 
-def memory(shape, *overrides, tokens=16384):
+def resolved(shape, *overrides):
     model, recipe = read_architecture(config_of(shape)), load_recipe(None, overrides)
-    (only,) = estimate_stages(replace(recipe, parallel=resolve_layout(recipe.parallel, model)), model, tokens)
+    return replace(recipe, parallel=resolve_layout(recipe.parallel, model)), model
+
+
+def memory(shape, *overrides, tokens=16384):
+    recipe, model = resolved(shape, *overrides)
+    (only,) = estimate_stages(recipe, model, tokens)
     return only
 
 
@@ -65,9 +70,8 @@ def test_a_tp_ranks_activations_are_near_those_measured(fp8, measured):
 @pytest.mark.parametrize("fp8", ["false", "true"])
 def test_each_tp_rank_holds_a_whole_chunk_of_logits_in_bf16(tp, fp8):
     """A rank has fewer of the head's rows, so it scores more targets at a time."""
-    recipe = load_recipe(None, [f"parallel.tp={tp}", f"model.fp8={fp8}"])
-    model = read_architecture(config_of("0.8B"))
-    activations = Activations(replace(recipe, parallel=resolve_layout(recipe.parallel, model)), model, 0)
+    recipe, model = resolved("0.8B", f"parallel.tp={tp}", f"model.fp8={fp8}")
+    activations = Activations(recipe, model, stage=0)
     assert activations.working_bytes(32768, recomputes=False) == 2 * GIB
     assert activations.working_bytes(1000, recomputes=False) == 2 * 1000 * 248320 / tp
 
@@ -103,8 +107,7 @@ def test_offloaded_activations_are_rounded_up_as_torch_pins_them():
 
 
 def test_auto_recomputes_more_as_samples_grow_and_no_more_than_fills_the_room():
-    model, recipe = read_architecture(config_of("2B")), load_recipe(None, ["train.recompute=auto"])
-    recipe = replace(recipe, parallel=resolve_layout(recipe.parallel, model))
+    recipe, model = resolved("2B", "train.recompute=auto")
     short, longer, long, longest = (estimate_stages(recipe, model, 2**power, 70 * GIB)[0] for power in (14, 15, 16, 18))
     assert 0 == short.recomputed < longer.recomputed < long.recomputed < longest.recomputed == 1
     assert all(67 * GIB < one.peak <= 70 * GIB for one in (longer, long))
