@@ -60,6 +60,11 @@ def test_the_other_hybrids_activations_are_near_those_measured(shape, tokens, me
     assert memory(shape, tokens=tokens).gpu["activations"] / GIB == pytest.approx(measured, rel=0.12)
 
 
+@pytest.mark.parametrize(("shape", "measured"), [("9B-8-layers", 26.0), ("27B-4-layers", 20.5)])
+def test_activations_in_fp8_cover_those_measured(shape, measured):
+    assert measured < memory(shape, "model.fp8=true").gpu["activations"] / GIB < 1.1 * measured
+
+
 @pytest.mark.parametrize(("fp8", "measured"), [("false", 15.1), ("true", 15.2)])
 def test_a_tp_ranks_activations_are_near_those_measured(fp8, measured):
     estimate = memory("27B-16-layers", "parallel.tp=4", f"model.fp8={fp8}")
