@@ -32,6 +32,12 @@ QUIET = {
 }
 LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 """Despite its name it holds on Linux too. Without it, Ray swaps 127.0.0.1 for the machine's outward address."""
+LOCK_TRACE = r"^\[mutex\.cc : \d+\] RAW: (Lock blocking|Lock returning|Unlock) 0x"
+"""An idle worker that Ray ends starts a thread for its last metrics, and only then sets up that thread's lock.
+
+On a busy machine the thread may get there first, and take what was in the memory for a request to trace the lock.
+Switching metrics off does not prevent it.
+"""
 
 
 def is_loopback(host: str) -> bool:
@@ -57,6 +63,7 @@ def connected(address: str | None, gpus: int = 0) -> Iterator[None]:
             "Ray is already imported, and would listen widely. Set RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 first."
         )
     os.environ |= QUIET | (LOOPBACK if local else {})
+    os.environ.setdefault("RAY_DEDUP_LOGS_SKIP_REGEX", LOCK_TRACE)
     import ray
     from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
