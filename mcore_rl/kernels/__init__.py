@@ -2,3 +2,7 @@
 
 Shapes: T tokens, H heads, D channels of a head, C channels, V vocabulary rows, E experts.
 """
+
+import os
+
+os.environ.setdefault("TILELANG_PRINT_ON_COMPILATION", "0")  # two lines for every kernel, from every rank

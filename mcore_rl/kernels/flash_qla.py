@@ -3,12 +3,14 @@
 import os
 import sys
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache, partial
 from typing import Any
 
 import torch
 from flash_qla.ops.gated_delta_rule import chunk
+
+from mcore_rl.utils.logs import log
 
 in_pieces = chunk.chunk_gated_delta_rule
 """FlashQLA's own function. It cuts a long sample into pieces, without which its few heads would leave most SMs idle."""
@@ -55,7 +57,10 @@ class DeltaRule(torch.autograd.Function):
 @cache
 def compile_all_widths(key_heads: int, heads: int, continued: bool) -> None:
     """Returns when the kernels of a head shape are compiled, and if `continued` also those that take first states."""
-    for future in compile_all(key_heads, heads, False) + (compile_all(key_heads, heads, True) if continued else []):
+    futures = compile_all(key_heads, heads, False) + (compile_all(key_heads, heads, True) if continued else [])
+    if wait(futures, timeout=10).not_done:  # longer than reading them from the cache takes
+        log.info("Compiling FlashQLA's kernels, which takes a minute or two. Later runs read them from ~/.tilelang.")
+    for future in futures:
         future.result()
 
 
