@@ -56,6 +56,7 @@ class Packed:
         self.pack, model = options.pack, self._build(config)
         ddp = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
         self.model = DistributedDataParallel(model.config, ddp, model.cuda())
+        self.model.finish_grad_sync()  # NCCL starts at its first use, and after a pass torch may hold the whole card
 
     def _build(self, config: dict[str, Any]) -> Any:
         settings = TransformerConfig(
