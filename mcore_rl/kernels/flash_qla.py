@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
 from typing import Any
 
@@ -58,8 +58,8 @@ class DeltaRule(torch.autograd.Function):
 def compile_all_widths(key_heads: int, heads: int, continued: bool) -> None:
     """Returns when the kernels of a head shape are compiled, and if `continued` also those that take first states."""
     futures = compile_all(key_heads, heads, False) + (compile_all(key_heads, heads, True) if continued else [])
-    if wait(futures, timeout=10).not_done:  # longer than reading them from the cache takes
-        log.info("Compiling FlashQLA's kernels, which takes a minute or two. Later runs read them from ~/.tilelang.")
+    if not all(future.done() for future in futures):
+        log.info("Compiling FlashQLA's kernels, which takes a minute or two, or reading their cache ...")
     for future in futures:
         future.result()
 
