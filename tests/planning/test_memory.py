@@ -56,8 +56,21 @@ def test_the_estimate_for_a_whole_context_covers_what_was_measured():
         ("Granite-4-H-Tiny-10-layers", 16384, 15.5),
     ],
 )
-def test_the_other_hybrids_activations_are_near_those_measured(shape, tokens, measured):
+def test_the_other_hybrids_activations_are_near_those_measured_without_fused_experts(shape, tokens, measured):
     assert memory(shape, tokens=tokens).gpu["activations"] / GIB == pytest.approx(measured, rel=0.12)
+
+
+@pytest.mark.parametrize(
+    ("shape", "measured"),
+    [
+        ("35B-A3B-4-layers", 8.9),
+        ("DeepSeek-V3-3-layers", 19.3),
+        ("Kimi-Linear-4-layers", 14.7),
+        ("Granite-4-H-Tiny-10-layers", 11.8),
+    ],
+)
+def test_activations_cover_those_measured_with_fused_experts(shape, measured):
+    assert measured < memory(shape).gpu["activations"] / GIB < 1.35 * measured
 
 
 @pytest.mark.parametrize(("shape", "measured"), [("9B-8-layers", 26.0), ("27B-4-layers", 20.5)])
