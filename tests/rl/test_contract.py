@@ -145,18 +145,19 @@ def test_a_request_in_flight_goes_on_with_the_new_weights_alone(rig):
     length = 1300 if GPU else 150
 
     async def begin():
-        short, long = (asyncio.create_task(rig.pool.generate(0, LONG[:99], Sampling(n))) for n in (4, length))
+        # Four, as each may have only one token from the old weights, and on one token the two may happen to agree.
+        short, *long = (asyncio.create_task(rig.pool.generate(0, LONG[:99], Sampling(n))) for n in [4] + [length] * 4)
         await short
         return long
 
-    async def finish(task):
-        return (await task).to_sample(LONG[:99])
+    async def finish(tasks):
+        return [(await task).to_sample(LONG[:99]) for task in tasks]
 
     disturb_weights(rig)
-    request = rig.wait(begin())
+    requests = rig.wait(begin())
     rig.sync.push(3)
-    found = gaps(rig, rig.wait(finish(request)))
-    assert len(found) == length and found[-50:].mean() < 0.05 < found[:4].mean()
+    found = np.stack([gaps(rig, sample) for sample in rig.wait(finish(requests))])
+    assert found.shape == (4, length) and found[:, -50:].mean() < 0.05 < found[:, :4].mean()
 
 
 @pytest.mark.gpu
