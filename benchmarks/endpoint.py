@@ -1,4 +1,6 @@
-"""One task of several turns, as an Environment and as an agent: python -m benchmarks.endpoint MODEL [key=value ...]
+"""One task of several turns, run in three ways: python -m benchmarks.endpoint MODEL [key=value ...]
+
+It is an Environment, an agent, and a command in a sandbox, which also runs a shell after each turn.
 
 MODEL has random weights, so every turn runs to --turn-tokens. The first step is left out as warm-up.
 With --screen, each reply is a screenshot of that size, as in computer use.
@@ -8,6 +10,7 @@ import argparse
 import json
 import os
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean
 
@@ -15,6 +18,7 @@ from benchmarks.turns import busy_share, run_all
 
 TASK = Path(__file__).with_name("endpoint_task.py")
 PLAYERS = {"environment": f"rollout.environment={TASK}:Desk", "agent": f"rollout.agent={TASK}:agent"}
+PLAYERS["command"] = f"rollout.command=python3 {Path(__file__).with_name('shell_agent.py')} {{turns}}"
 
 
 def measure(options: argparse.Namespace, folder: Path) -> dict[str, float]:
@@ -34,12 +38,22 @@ def measure(options: argparse.Namespace, folder: Path) -> dict[str, float]:
     settings += [f"rollout.max_turns={options.turns}", f"rollout.max_turn_tokens={options.turn_tokens}"]
     settings += [f"rollout.max_new_tokens={options.context - 64}", f"rollout.images={bool(options.screen)}"]
     start_logging()
-    with busy_share(card := {}):
-        run_rl(load_recipe(None, [*settings, PLAYERS[options.only], *options.overrides]), Hooks(saves=False))
+    settings.append(PLAYERS[options.only].format(turns=options.turns))
+    if options.only == "command":
+        settings.append(f"rollout.sandbox_paths=[{TASK.parent}]")
+    card, watching = {}, ExitStack()
+
+    def after_step(number: int) -> None:
+        if number == 1:
+            watching.enter_context(busy_share(card))
+        if number == options.steps:
+            watching.close()
+
+    run_rl(load_recipe(None, [*settings, *options.overrides]), Hooks(after_step, saves=False))
     run = RunFolder(folder / "run")
     steps, episodes = run.metrics()[1:], run.rollouts(options.steps).read_bytes().splitlines()
     names = ["timing_s/step", "timing_s/gen", "timing_s/update_actor", "num_turns/mean", "rollout/logprob_diff_mean"]
-    results = {name: fmean(step[name] for step in steps) for name in names} | {"card_gib": card.get("card_gib", 0)}
+    results = {name: fmean(step[name] for step in steps) for name in names} | card
     return results | {"tokens": fmean(len(json.loads(line)["tokens"]) for line in episodes)}
 
 

@@ -1,7 +1,8 @@
 """Generation beside plain vLLM's, on one GPU: python -m benchmarks.generation MODEL [key=value ...]
 
-Each contender samples 8 responses of long-tailed lengths to 64 prompts, with log-probabilities. `ours` is the Sampler,
+Each contender samples 8 responses of long-tailed lengths to each prompt, with log-probabilities. `ours` is the Sampler,
 under Ray. `vllm` is vLLM at its fastest: in the caller's process, with ReplaySSM and its own choice of graphs.
+With `--drafts`, both draft up to three tokens, at a synthetic acceptance.
 `profile` is our engine in the caller's process, and lists where the time goes.
 """
 
@@ -15,6 +16,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +24,7 @@ import numpy as np
 import torch
 
 from benchmarks.turns import Turn, busy_share, run_all
-from benchmarks.workload import response_lengths
+from benchmarks.workload import ACCEPTANCES, RESPONSES, fix_acceptance
 from mcore_rl.bridges.formats import open_model
 from mcore_rl.inference.engine import EngineSpec, Sampling
 from mcore_rl.inference.processes import OWNER
@@ -31,7 +33,7 @@ from mcore_rl.inference.vllm.arguments import engine_arguments
 from mcore_rl.inference.vllm.environment import ENVIRONMENT, RENDEZVOUS
 from mcore_rl.recipe import Recipe, load_recipe
 
-N, LONGEST_PROMPT, CACHE_BYTES = 8, 110, 16 * 2**30
+N, LONGEST_PROMPT = 8, 110
 type Generate = Callable[[list[list[int]], list[int]], object]
 
 
@@ -59,7 +61,11 @@ def direct(name: str, recipe: Recipe, context: int, stack: ExitStack) -> Generat
     source = open_model(recipe.model.path)
     arguments = engine_arguments(EngineSpec.of(recipe, source, context, on_gpu, False, False), source.folder)
     if name == "vllm":
-        arguments.pop("compilation_config", None)
+        for ours_alone in ("compilation_config", "scheduler_cls", "max_num_active_seqs"):
+            arguments.pop(ours_alone, None)
+        arguments["max_num_seqs"] = recipe.rollout.max_sequences
+        if drafts := arguments.get("speculative_config"):
+            drafts |= {"num_speculative_tokens_per_batch_size": None, "draft_lm_head_quantization": "fp8"}
     llm = LLM(**arguments | {"load_format": "auto", "worker_cls": "mcore_rl.inference.vllm.worker.Worker"})
     options: dict[str, Any] = {"ignore_eos": True, "detokenize": False, "logprobs": 0, "flat_logprobs": True}
 
@@ -73,7 +79,7 @@ def direct(name: str, recipe: Recipe, context: int, stack: ExitStack) -> Generat
 def profile(run: Callable[[], object]) -> None:
     with cProfile.Profile() as host:
         run()
-    pstats.Stats(host).sort_stats("cumulative").print_stats(60)
+    pstats.Stats(host).sort_stats("cumulative").print_stats(40)
     if torch.cuda.is_available():
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
             run()
@@ -91,33 +97,38 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     parser.add_argument("--only", choices=("ours", "vllm", "profile"))
-    parser.add_argument("--batch", type=int, default=64)
-    parser.add_argument("--median", type=int, default=256, help="of the responses' lengths")
-    parser.add_argument("--longest", type=int, default=1024, help="of the responses' lengths")
-    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--work", nargs="+", default=["medium"], choices=RESPONSES)
+    parser.add_argument("--drafts", choices=ACCEPTANCES)
+    parser.add_argument("--cache-gib", type=int, default=12, help="for the KV cache and states")
     options = parser.parse_args()
     if not options.only:
         run_all("benchmarks.generation", ("ours", "vllm"))
-    settings = [f"model.path={options.model}", f"rollout.max_new_tokens={options.longest}", "rollout.gpu_memory=0.05"]
-    settings += [f"rollout.engine_args.kv_cache_memory_bytes={CACHE_BYTES}"] * torch.cuda.is_available()
+    groups, _, longest = map(max, zip(*(RESPONSES[name] for name in options.work), strict=True))
+    settings = [f"model.path={options.model}", f"rollout.max_new_tokens={longest}", "rollout.gpu_memory=0.05"]
+    settings += [f"rollout.max_sequences={groups * N}", f"rollout.draft_tokens={3 if options.drafts else 0}"]
+    if torch.cuda.is_available():
+        settings.append(f"rollout.engine_args.kv_cache_memory_bytes={options.cache_gib << 30}")
     recipe, turn, random = load_recipe(None, [*settings, *options.overrides]), Turn(), np.random.default_rng(0)
-    sizes, vocabulary = random.integers(40, LONGEST_PROMPT, options.batch), open_model(options.model).model.vocab_size
+    if options.drafts:
+        fix_acceptance(recipe, options.drafts)
+    sizes, vocabulary = random.integers(40, LONGEST_PROMPT, groups), open_model(options.model).model.vocab_size
     prompts = [prompt for size in sizes for prompt in [random.integers(vocabulary, size=size).tolist()] * N]
-    lengths, context = response_lengths(len(prompts), options.median, options.longest), LONGEST_PROMPT + options.longest
     with ExitStack() as stack:
-        started = recipe, context, stack
+        started = recipe, LONGEST_PROMPT + longest, stack
         generate = ours(*started) if options.only == "ours" else direct(options.only, *started)
-        generate(prompts, [min(length, 48) for length in lengths])
+        generate(prompts, random.integers(2, min(48, longest), len(prompts)).tolist())
         generate(prompts[:N], [8] * N)
         turn.wait()
-        results, began = {"tokens": float(sum(lengths))}, time.perf_counter()
-        with busy_share(results):
-            for _ in range(options.repeats):
-                generate(prompts, lengths)
-            results["seconds"] = (time.perf_counter() - began) / options.repeats
-        print(options.only, *options.overrides, json.dumps(results), flush=True)
-        if options.only == "profile":
-            profile(lambda: generate(prompts, lengths))
+        for name in options.work:
+            lengths = RESPONSES[name].lengths
+            results, began = {"tokens": float(sum(lengths))}, time.perf_counter()
+            with busy_share(results):
+                generate(prompts[: len(lengths)], lengths)
+                results["seconds"] = time.perf_counter() - began
+            print(options.only, name, *options.overrides, json.dumps(results), flush=True)
+        for count in (N, len(prompts)) if options.only == "profile" else ():
+            print(f"{count} responses of {min(300, longest)} tokens")
+            profile(partial(generate, prompts[:count], [min(300, longest)] * count))
 
 
 if __name__ == "__main__":

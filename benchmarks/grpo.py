@@ -24,7 +24,7 @@ import torch
 
 from benchmarks.reward import reward
 from benchmarks.turns import Turn, busy_share, run_all
-from benchmarks.workload import response_lengths
+from benchmarks.workload import ACCEPTANCES, RESPONSES, fix_acceptance
 
 N, LONGEST, GPU_MEMORY = 8, 1024, 0.1
 
@@ -51,13 +51,14 @@ def ours(options: argparse.Namespace, folder: Path, questions: list[str], length
     settings = [f"model.path={options.model}", f"data.train={folder}/prompts.jsonl", f"output={folder}/run"]
     settings += [f"train.steps={options.steps}", f"train.batch_size={len(questions)}", "train.lr=1e-6"]
     settings += [
-        f"rollout.gpu_memory={GPU_MEMORY}",
         f"reward.function={Path(__file__).with_name('forced_lengths.py')}:reward",
         "data.enable_thinking=false",
     ]
     recipe = load_recipe(None, [*settings, f"rollout.max_new_tokens={options.longest}", *options.overrides])
-    if torch.cuda.is_available():
+    if torch.cuda.is_available() and options.cache_gib:
         give_cache(recipe, options.cache_gib * 2**30)
+    if options.drafts:
+        fix_acceptance(recipe, options.drafts)
     start_logging()
     run_rl(recipe, Hooks(after_step, saves=False))
     run = RunFolder(Path(recipe.output))
@@ -66,6 +67,7 @@ def ours(options: argparse.Namespace, folder: Path, questions: list[str], length
     steps = run.metrics()[1:]
     names = [name for name in steps[0] if name.startswith("timing_s/") and "episode" not in name]
     names += ["rollout/logprob_diff_mean", "perf/prefix_saved", "response_length/mean"]
+    names += [name for name in steps[0] if name == "rollout/draft_acceptance"]
     results |= {name: fmean(step[name] for step in steps) for name in names}
     return results | {"seconds": results.pop("timing_s/step")}
 
@@ -76,6 +78,7 @@ def give_cache(recipe: Any, size: int) -> None:
     from mcore_rl.jobs.dry_run import checked_engine
 
     if recipe.rollout.engine == "vllm":
+        recipe.rollout.gpu_memory = GPU_MEMORY
         recipe.rollout.engine_args.setdefault("kv_cache_memory_bytes", size)
     else:
         card = torch.cuda.get_device_properties(0).total_memory
@@ -180,19 +183,19 @@ def main() -> None:
     parser.add_argument("--only", choices=CONTENDERS)
     parser.add_argument("--verl", type=Path, help="the folder with verl and its versions of packages")
     parser.add_argument("--steps", type=int, default=3)
-    parser.add_argument("--batch", type=int, default=64)
-    parser.add_argument("--median", type=int, default=256, help="of the responses' lengths")
+    parser.add_argument("--work", default="short", choices=RESPONSES)
+    parser.add_argument("--drafts", choices=ACCEPTANCES, help="a synthetic acceptance, for ours")
     parser.add_argument("--joined", type=int, default=1, help="questions in each prompt, to make it long")
-    parser.add_argument("--longest", type=int, default=LONGEST, help="of the responses' lengths")
-    parser.add_argument("--cache-gib", type=int, default=16, help="for the engine's KV cache and states")
+    parser.add_argument("--cache-gib", type=int, default=16, help="for the KV cache and states; 0: ours chooses")
     options = parser.parse_args()
+    options.batch, _, options.longest = RESPONSES[options.work]
     if options.only == "verl" and not options.verl:
         parser.error("--only verl needs --verl")
     if not options.only:
         run_all("benchmarks.grpo", [name for name in CONTENDERS if name != "verl" or options.verl], together=False)
     lines = options.prompts.read_text().split("\n")[: options.batch * options.joined]
     questions = [" ".join(json.loads(line)["question"] for line in own) for own in batched(lines, options.joined)]
-    lengths = response_lengths(N * options.batch, options.median, options.longest)
+    lengths = RESPONSES[options.work].lengths
     with tempfile.TemporaryDirectory() as folder:
         results = CONTENDERS[options.only](options, Path(folder), questions, lengths)
     tokens = results.get("response_length/mean", fmean(lengths)) * len(lengths)

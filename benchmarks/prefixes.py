@@ -58,8 +58,9 @@ def differences(trainer: Any, samples: Sequence[Sample]) -> dict[str, float]:
 
 
 def main(shape: str = "2B", *overrides: str) -> None:
+    options = argparse.Namespace(pack=16384, tp=1, overrides=["train.lr=0", *overrides], no_step=False)
     with tempfile.TemporaryDirectory() as folder:
-        trainer = Ours(Path(folder), config_of(shape), ["train.lr=0", *overrides]).trainer
+        trainer = Ours(Path(folder), config_of(shape), options).trainer
     for name, samples in workloads(trainer.model.vocab_size).items():
         times: dict[bool | None, list[float]] = {None: [], False: []}
         outcomes: list[Any] = []

@@ -3,7 +3,7 @@
 import json
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from mcore_rl.bridges.source import Source
 from mcore_rl.bridges.tensor_files import Spec, TensorReader
 from mcore_rl.data.packing.packer import pack
 from mcore_rl.data.sample import Sample
+from mcore_rl.recipe import Recipe
 from mcore_rl.toy.model import toy_config
 
 LENGTHS: list[int] = json.loads(Path(__file__).with_name("chat_lengths.json").read_text())
@@ -93,6 +94,30 @@ def fresh_lengths(seed: int) -> list[int]:
     return lengths[lengths.cumsum() <= sum(LENGTHS)].tolist()
 
 
-def response_lengths(count: int, median: int, longest: int) -> list[int]:
-    """Long-tailed, as real responses are."""
-    return np.random.default_rng(0).lognormal(np.log(median), 0.8, count).clip(2, longest).astype(int).tolist()
+class Responses(NamedTuple):
+    """Those of one step, 8 to each prompt."""
+
+    prompts: int
+    median: int
+    longest: int
+
+    @property
+    def lengths(self) -> list[int]:
+        """Long-tailed, as real responses are."""
+        drawn = np.random.default_rng(0).lognormal(np.log(self.median), 0.8, 8 * self.prompts)
+        return drawn.clip(2, self.longest).astype(int).tolist()
+
+
+RESPONSES = {"short": Responses(64, 256, 1024), "medium": Responses(16, 640, 2560), "long": Responses(8, 2048, 8192)}
+RESPONSES["toy"] = Responses(2, 8, 16)
+ACCEPTANCES = {"good": [0.82, 0.66, 0.52], "useless": [0.0, 0.0, 0.0]}
+"""For each of three drafts, how often it is accepted. `good` comes to 3.0 tokens a step."""
+
+
+def fix_acceptance(recipe: Recipe, name: str) -> None:
+    """Random weights have no real acceptance, so vLLM pretends one. That biases the samples, and a run refuses it."""
+    from mcore_rl.inference.vllm import engine
+
+    engine.FIXED = tuple(argument for argument in engine.FIXED if argument != "speculative_config")
+    synthetic = {"rejection_sample_method": "synthetic", "synthetic_acceptance_rates": ACCEPTANCES[name]}
+    recipe.rollout.engine_args["speculative_config"] = synthetic

@@ -224,7 +224,7 @@ class PolicyUpdate:
                 drawn[assignment.minibatch] += [pair for pair in pairs if pair[1]]
                 leaders |= {assignment.minibatch} if assignment.leads else set()
         needed = drawn
-        if self.loss.needs_advantage and not (train.router_aux_loss or train.mtp_loss or self._has_critic):
+        if self.loss.needs_advantage and not (train.router_aux_loss or self._has_critic):
             needed = [[pair for pair in own if _joined(pair[0].samples, "advantages").any()] for own in drawn]
         sizes = [
             [sum(copies for _, copies in own), sum(copies * sum(one.turn_lengths) for one, copies in own), len(kept)]

@@ -1,8 +1,10 @@
 import math
 import sys
+from functools import partial
 
 from mcore_rl.data.problems import plural
 from mcore_rl.errors import UserError
+from mcore_rl.jobs.drafting import with_drafts
 from mcore_rl.jobs.dry_run import DryRun, describe_model
 from mcore_rl.jobs.first_checkpoint import from_checkpoint
 from mcore_rl.jobs.teachers import teacher_models
@@ -27,7 +29,10 @@ def run(recipe: Recipe, gpus: int, gpu_memory: float, gpus_per_node: int = 8, ho
     in_pairs = job == "dpo" or recipe.algorithm.pairs  # both answers are in one micro-batch
     planner = Planner(checks.source.model, cluster, longest * (1 + in_pairs), teachers=teacher_models(recipe))
     try:
-        chosen = choose(planner, checks, recipe, stored_values(recipe, job)) or recipe
+        fit = partial(choose, planner, checks, stored=stored_values(recipe, job))
+        if drafting := checks.rl and with_drafts(recipe, checks.source, True, fit):
+            recipe = recipe.unless_set({key: drafting.get(key) for key in ("rollout.draft_tokens", "train.mtp_loss")})
+        chosen = drafting or fit(recipe) or recipe
         resolved, spec = checks.layout(chosen), checks.engine(chosen)
     except UserError:
         if proposals := propose(planner, checks, recipe):  # there are none if the layout is not what is wrong
@@ -56,6 +61,8 @@ def _show(plan: Plan, given: Recipe, cluster: Cluster) -> None:
     method = "RL" if plan.engine else "DPO" if given.asks_for_dpo else "SFT"
     print(f"{method} on {nodes} with {overrides(plan.recipe, given)}")
     print(f"{'; '.join(crossings) or 'Every TP, CP and EP group stays inside a node'}.\n")
+    if plan.engine and (drafts := plan.recipe.rollout.draft_tokens):
+        print(f"The MTP head drafts up to {drafts} tokens{', and is trained' if plan.recipe.train.mtp_loss else ''}.\n")
     _table("GPU, GiB", plan.phases, "fullest rank")
     if plan.recipe.train.recompute == "auto":
         print(f"The longest micro-batch recomputes {plan.recomputed:.0%} of the mixers and MLPs.\n")

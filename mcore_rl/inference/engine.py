@@ -17,6 +17,7 @@ from mcore_rl.inference.transfer.channels import Endpoint, Rendezvous
 from mcore_rl.inference.transfer.routes import Location
 from mcore_rl.model.lora_choice import require_mtp
 from mcore_rl.recipe import Recipe, RolloutConfig
+from mcore_rl.recipe.defaults import adapts_depth
 from mcore_rl.utils.logs import warn_once
 
 MOST_KEPT = 1024
@@ -159,13 +160,17 @@ class EngineSpec:
         """The model's `model_type`, which is the same with and without a vision tower."""
         return self.source.config["model_type"].removesuffix("_text")
 
+    @property
+    def adapts_depth(self) -> bool:
+        return adapts_depth(self.source.model, self.config.draft_tokens)
+
     def __post_init__(self) -> None:
         self._check()
         config, source, recurrent = self.config, self.source, is_recurrent(self.source.model)
         can_hit = not recurrent or config.has_turns or self.context - config.max_new_tokens > SMALLEST_BLOCK
         self.prefix_cache = config.engine_args.get("enable_prefix_caching", config.prefix_cache and can_hit)
         self.prefix_cache |= self.return_routes  # vLLM keeps the routes with the cache's blocks
-        if self.prefix_cache and recurrent and config.draft_tokens:
+        if self.prefix_cache and recurrent and config.draft_tokens and not self.adapts_depth:
             warn_once(
                 "The prefix cache is off: with rollout.draft_tokens, vLLM can cache a recurrent state that has seen "
                 "rejected drafts, which corrupts later responses. Set rollout.draft_tokens=0 to have the cache."
@@ -198,8 +203,8 @@ class EngineSpec:
             raise UserError("algorithm.router_replay is set, but the model has no router.")
         if config.draft_tokens:
             require_mtp(self.source, "rollout.draft_tokens")
-            if self.return_routes:
-                raise UserError("algorithm.router_replay does not work with rollout.draft_tokens. Keep one of them.")
+            if self.return_routes and not self.adapts_depth:
+                raise UserError("For this model, router replay does not work with rollout.draft_tokens. Keep one.")
             if not self.on_gpu:
                 raise UserError("rollout.draft_tokens needs GPUs: vLLM drafts only there. Set it to 0.")
 

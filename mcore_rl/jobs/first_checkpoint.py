@@ -10,6 +10,7 @@ from mcore_rl.bridges.training_format import Checkpoint
 from mcore_rl.errors import UserError
 from mcore_rl.jobs.trained_model import base_of, holds_adapters
 from mcore_rl.recipe import Recipe
+from mcore_rl.recipe.defaults import MTP_LOSS
 from mcore_rl.run.folder import folder_of
 
 
@@ -27,6 +28,8 @@ def from_checkpoint(recipe: Recipe, job: str | None = None) -> Recipe:
         raise UserError(f"train.init_from is {folder}, which is no training checkpoint. Name a checkpoints/step-N.")
     if recipe.output and run.path.resolve() in folder.resolve().parents:
         raise UserError("train.init_from begins a new run, but lies in this one's folder. Change output.")
+    if job == "rl" or (job is None and recipe.asks_for_rl):
+        recipe = recipe.unless_set({"train.mtp_loss": MTP_LOSS if Checkpoint(folder).has(MTP) else 0.0})
     _check_parts(recipe, folder)
     if holds_adapters(folder):
         return recipe.with_values({"model.path": recipe.model.path or base_of(folder), "lora.path": str(folder)})

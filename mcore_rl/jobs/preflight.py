@@ -40,11 +40,18 @@ def fitted(
     engine: Callable[[Recipe], EngineSpec | None] = lambda recipe: None,
     stored: dict[str, Any] | None = None,
     learns: bool = True,
+    strictly: bool = False,
 ) -> Recipe:
-    """Returns the recipe with the memory keys and the layout that it leaves out, or refuses it."""
+    """Returns the recipe with the memory keys and the layout that it leaves out, or refuses it.
+
+    `strictly` refuses it also if it fits only without headroom.
+    """
     recipe, spec = inputs.recipe, engine(inputs.recipe)
     if not learns:
-        return choose_engine(recipe, cluster, engine, HEADROOM)
+        recipe = choose_engine(recipe, cluster, engine, HEADROOM)
+        if strictly and (spec := engine(recipe)) and estimate_engine(spec, cluster.gpu_bytes).problems(HEADROOM):
+            raise UserError("The engine would not fit.")
+        return recipe
     longest = inputs.train.longest
     if spec:  # the engine's context may be larger for the sake of validation alone
         longest = min(spec.context, recipe.rollout.longest_episode(recipe.data.max_length)) * (
@@ -53,8 +60,11 @@ def fitted(
     batch = longest * recipe.train.batch_size * (recipe.rollout.n if spec else 1)
     checks = DryRun(inputs.source, cluster, spec is not None, engine)
     planner = Planner(inputs.source.model, cluster, longest, HEADROOM, teacher_models(recipe), batch)
-    exact = replace(planner, headroom=0)
-    if chosen := choose(planner, checks, recipe, stored) or choose(exact, checks, recipe, stored):
+    if chosen := choose(planner, checks, recipe, stored):
+        return chosen
+    if strictly:
+        raise UserError("The run would not fit.")
+    if chosen := choose(exact := replace(planner, headroom=0), checks, recipe, stored):
         return chosen
     larger = replace(cluster, gpu_bytes=cluster.gpu_bytes * DOUBT, host_bytes=(cluster.host_bytes or 0) * DOUBT or None)
     chosen = choose(replace(exact, cluster=larger), checks, recipe)

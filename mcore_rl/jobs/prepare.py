@@ -20,6 +20,7 @@ from mcore_rl.distributed.ray.placement import trainer_gpus
 from mcore_rl.errors import UserError, suggest
 from mcore_rl.inference.engine import EngineSpec
 from mcore_rl.inference.engines import ENGINES
+from mcore_rl.jobs.drafting import with_drafts
 from mcore_rl.jobs.first_checkpoint import from_checkpoint
 from mcore_rl.jobs.preflight import fitted, local_cluster
 from mcore_rl.jobs.teachers import check_teachers
@@ -71,7 +72,11 @@ def prepare(given: Recipe, job: Job, gpus: int = 0, ranks: int | None = None) ->
         return EngineSpec.of(recipe, source, context, on_gpu, inputs.has_images, sleeps) if task else None
 
     if (cluster := local_cluster(ranks or gpus, bool(task))) and (learns or task):
-        recipe = fitted(inputs, cluster, engine, stored_values(given, job), learns)
+
+        def fit(recipe: Recipe, strictly: bool = True) -> Recipe:
+            return fitted(replace(inputs, recipe=recipe), cluster, engine, stored_values(given, job), learns, strictly)
+
+        recipe = (with_drafts(recipe, source, learns, fit) if task else None) or fit(recipe, strictly=False)
     if job == "rl":
         recipe = with_protections(recipe, source)
         devices = trainer_gpus(recipe.rollout, gpus) or None

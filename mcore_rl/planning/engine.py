@@ -15,6 +15,7 @@ from mcore_rl.inference.engine import EngineSpec
 from mcore_rl.inference.layout import stages, working_bytes
 from mcore_rl.inference.sglang.memory import SPARE_TOKENS, budget
 from mcore_rl.inference.vllm.arguments import engine_arguments
+from mcore_rl.inference.vllm.drafts.arguments import most_verified
 from mcore_rl.inference.vllm.pages import page_of
 from mcore_rl.planning.memory import GIB
 from mcore_rl.planning.parameters import served_parameters
@@ -96,7 +97,12 @@ def _vllm(spec: EngineSpec, gpu_bytes: float) -> EngineEstimate:
     groups = _groups([None if own is None else (own, window) for own, window in zip(recurrent, windows, strict=True)])
     kv_groups, state_groups = ([group for group in groups if recurrent[group[0]] is kind] for kind in (False, True))
     drafted_states = 0 if arguments.get("use_replayssm") else drafts
-    working = working_bytes(model, tp, arguments["max_num_seqs"], arguments["max_num_batched_tokens"])
+    sequences = arguments.get("max_num_active_seqs", arguments["max_num_seqs"])
+    working = working_bytes(
+        model, tp, most_verified(spec) if drafts else sequences, arguments["max_num_batched_tokens"]
+    )
+    working += 2 * sequences * drafts * model.vocab_size  # the drafts' logits wait for their verdict
+    working += spec.adapts_depth * model.vocab_size * model.hidden_size / tp  # the drafter's output layer, in FP8
 
     def blocks_of(layer: int) -> int:
         """A layer with narrower keys has more tokens in a block. A window holds a step's tokens beside its own."""
@@ -126,7 +132,7 @@ def _vllm(spec: EngineSpec, gpu_bytes: float) -> EngineEstimate:
             # A prefix cache takes a block for the state at a block's end, and one for a checkpoint inside a prefill.
             state_blocks=len(state_groups) * (1 + 2 * spec.prefix_cache + drafted_states),
             block_bytes=block_bytes,
-            max_sequences=arguments["max_num_seqs"],
+            max_sequences=sequences,
             captures_states=bool(state_groups) and not arguments["enforce_eager"],
         )
 

@@ -9,10 +9,12 @@ LEARNING_RATES = {"sft": 1e-5, "dpo": 5e-7, "rl": 1e-6}
 LORA_FACTOR = 10
 CLIPS = {"gspo": (3e-4, 4e-4), "cispo": (1.0, 4.0)}
 """GSPO's are its paper's. CISPO bounds its weight only from above."""
+DRAFT_TOKENS, MTP_LOSS = 3, 0.01
+"""Adam undoes the loss's scale. It is small so that the head's gradient does not weigh in the policy's clipping."""
 KEPT = (
     *("train.lr", "preference.beta", "reward.function", "data.on_error", "rollout.max_turns", "rollout.agent_history"),
     *("algorithm.clip_low", "algorithm.clip_high", "algorithm.correction", "algorithm.router_replay"),
-    "logging.rollouts_gib",
+    *("logging.rollouts_gib", "train.mtp_loss", "rollout.draft_tokens"),
 )
 """The keys that decide what is learnt or kept, and whose default we choose or have changed."""
 
@@ -35,10 +37,16 @@ def by_method(recipe: Recipe, job: str) -> dict[str, Any]:
     return values
 
 
+def adapts_depth(model: Architecture, draft_tokens: int) -> bool:
+    """Whether drafts have no fixed depth, and go with the prefix cache and router replay. That takes ReplaySSM."""
+    return model.model_type.removesuffix("_text") in ("qwen3_5", "qwen3_5_moe") and 0 < draft_tokens < 8
+
+
 def can_replay_routes(recipe: Recipe, model: Architecture) -> bool:
     rollout = recipe.rollout
     has_cache = rollout.engine_args.get("enable_prefix_caching", rollout.prefix_cache)  # vLLM keeps the routes there
-    return bool(model.moe and rollout.engine == "vllm" and rollout.pp == 1 and has_cache and not rollout.draft_tokens)
+    drafts_allow = not rollout.draft_tokens or adapts_depth(model, rollout.draft_tokens)
+    return bool(model.moe and rollout.engine == "vllm" and rollout.pp == 1 and has_cache and drafts_allow)
 
 
 def kept_from(stored: dict[str, Any], recipe: Recipe) -> dict[str, Any]:

@@ -90,7 +90,9 @@ class TrainConfig:
     eps: float = key(1e-8, "Adam's epsilon.", above=0)
     clip_grad: float = key(1.0, "The largest gradient norm; 0 turns clipping off.", min=0)
     router_aux_loss: float = key(0.0, "The weight of the load-balancing loss. config.json's is not used.", min=0)
-    mtp_loss: float = key(0.0, "The weight of the MTP head's loss. At 0 that head is left as it is.", min=0)
+    mtp_loss: float = key(
+        0.0, "The weight of the MTP head's loss; 0 leaves it as it is. Unless set: 0.01 where `rl` drafts.", min=0
+    )
     share_prefixes: bool | None = key(None, "Compute a common prefix once. Default: in batches where that saves 5%.")
     shortest_prefix: int = key(32, "The fewest tokens in a shared segment.", min=1)
     vision_tower: str = key("frozen", "Whether the vision tower learns.", choices=("frozen", "trained"))
@@ -191,7 +193,9 @@ class RolloutConfig:
         "float32", "The type of an engine's recurrent states. `float16` decodes faster.", choices=("float32", "float16")
     )
     prefix_cache: bool = key(True, "Reuse the prompt's cache within a group and between turns. Router replay does.")
-    draft_tokens: int = key(0, "Tokens that the MTP head drafts at a time. It needs a GPU.", min=0)
+    draft_tokens: int = key(
+        0, "The most tokens that the MTP head drafts at a time. Unless set: 3 for Qwen3.5 on GPUs.", min=0
+    )
     engine_args: dict[str, Any] = key({}, "Further arguments for vLLM's `AsyncEngineArgs`, or SGLang's `ServerArgs`.")
     transport: str = key(
         "auto",

@@ -1,12 +1,14 @@
 """Decoding in a real vLLM, against transformers. It uses a GPU if any."""
 
 import asyncio
+from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from mcore_rl import Sampler, load_recipe
 from mcore_rl.inference.engine import Sampling
@@ -22,12 +24,23 @@ TIE = 0.15
 """In log-probability, what bf16 can hide."""
 
 
+def give_a_fair_head(folder):
+    """The toy's next token depends mostly on the last one. A head that sees only that has some drafts accepted."""
+    tensors = load_file(folder / "model.safetensors")
+    identity = torch.eye(len(tensors["mtp.fc.weight"]), dtype=torch.bfloat16)
+    tensors["mtp.fc.weight"] = torch.cat([identity, 0 * identity], 1)
+    tensors["mtp.pre_fc_norm_embedding.weight"].zero_()
+    tensors["mtp.norm.weight"] = tensors["model.language_model.norm.weight"].clone()
+    save_file(tensors, folder / "model.safetensors")
+
+
 @pytest.fixture(scope="module")
 def toy(tmp_path_factory):
     from transformers import AutoModelForCausalLM
 
     folder = tmp_path_factory.mktemp("toy")
     write_toy(folder, gpu_toy_config() if ON_GPU else toy_config(tied=False), noisy=True)
+    give_a_fair_head(folder)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
     @torch.no_grad()
@@ -36,15 +49,15 @@ def toy(tmp_path_factory):
         logits = model(torch.tensor([[*prompt, *completion.tokens]]), use_cache=False).logits[0, len(prompt) - 1 : -1]
         return (logits / temperature).double().log_softmax(-1).numpy()
 
-    def gap(prompt, completion):
-        chosen = np.take_along_axis(logprobs(prompt, completion), completion.tokens[:, None], 1)[:, 0]
+    def gap(prompt, completion, temperature=1.0):
+        chosen = np.take_along_axis(logprobs(prompt, completion, temperature), completion.tokens[:, None], 1)[:, 0]
         return np.abs(chosen - completion.logprobs).mean()
 
     return SimpleNamespace(folder=folder, logprobs=logprobs, gap=gap)
 
 
 def start(toy, *settings):
-    return Sampler(load_recipe(None, [f"model.path={toy.folder}", *SETTINGS, *settings]), context=2048)
+    return Sampler(load_recipe(None, [f"model.path={toy.folder}", *SETTINGS, *settings]), context=4096)
 
 
 def generate(sampler, prompts, lengths, **sampling):
@@ -55,9 +68,11 @@ def generate(sampler, prompts, lengths, **sampling):
     return sampler.loop.wait(together())
 
 
-@pytest.fixture(scope="module")
-def sampler(toy):
-    with patch.object(log, "warning", side_effect=AssertionError), start(toy) as sampler:
+@pytest.fixture(scope="module", params=["plain", pytest.param("drafts", marks=pytest.mark.gpu)])
+def sampler(toy, request):
+    drafts = ["rollout.draft_tokens=3", "rollout.engine_args.scheduler_cls=tests.support.depths.Restless"]
+    settings = drafts if request.param == "drafts" else []
+    with patch.object(log, "warning", side_effect=AssertionError), start(toy, *settings) as sampler:
         yield sampler
 
 
@@ -92,6 +107,9 @@ def test_tokens_are_drawn_from_the_tempered_softmax(toy, sampler):
         chi_square = ((counts - counts.mean()) ** 2 / counts.mean()).sum()
         return torch.special.gammaincc(torch.tensor(15 / 2), torch.tensor(chi_square / 2))
 
+    if sampler.recipe.rollout.draft_tokens:
+        assert 0.1 < sampler.loop.wait(sampler.pool.metrics())["rollout/draft_acceptance"] < 0.9
+    assert max(map(partial(toy.gap, temperature=0.7), prompts, responses)) < 0.1
     assert p_value(0.7) > 1e-4
     assert max(p_value(0.55), p_value(0.9)) < 1e-6
 
@@ -114,17 +132,26 @@ def test_a_first_token_that_comes_alone_starts_from_an_empty_state(toy, sampler)
 
 
 def test_a_state_cached_in_mid_response_is_that_at_its_blocks_end(toy, sampler):
-    long = RANDOM.integers(256, size=1200).tolist()
+    long = RANDOM.integers(256, size=1600).tolist()
     generate(sampler, [long], [1])
     block = generate(sampler, [long], [1])[0].cached_tokens
     assert block > 0
     prompt = RANDOM.integers(256, size=block - 11).tolist()
-    (first,) = generate(sampler, [prompt], [40])
+    beyond = len(long) - block if sampler.recipe.rollout.draft_tokens else 1  # vLLM drops a hit's end for the head
+    (first,) = generate(sampler, [prompt], [beyond + 39])
     assert toy.gap(prompt, first) < 0.05
-    prompt += first.tokens[:12].tolist()
+    prompt += first.tokens[: 11 + beyond].tolist()
     (second,) = generate(sampler, [prompt], [4])
     assert second.cached_tokens == block
     assert toy.gap(prompt, second) < 0.05
+
+
+def test_a_support_holds_its_token_and_gives_its_log_probability(toy, sampler):
+    for prompt, (response,) in zip(PROMPTS, sampler.generate(PROMPTS, 1, 30, top_p=0.8), strict=True):
+        rows = zip(toy.logprobs(prompt, response), response.tokens, response.support, strict=True)
+        within = [row[token] - np.logaddexp.reduce(row[kept]) for row, token, kept in rows if token in kept]
+        assert len(within) == len(response.tokens)
+        assert np.abs(within - response.logprobs).mean() < 0.05
 
 
 def test_top_k_and_top_p_hold_at_every_step(toy, sampler):

@@ -79,6 +79,7 @@ def test_the_mtp_head_in_vllm_follows_the_trainer(tmp_path):
 
 def test_routes_and_a_sync_in_flight_hold_in_cuda_graphs(tmp_path):
     settings = "algorithm.router_replay=true rollout.partial=true rollout.max_new_tokens=2000"
+    settings += " rollout.draft_tokens=3 rollout.engine_args.scheduler_cls=tests.support.depths.Restless"
     with started(tmp_path, settings, moe=True) as rig:
 
         async def begin():

@@ -78,10 +78,11 @@ def head_losses(model, head, sample):
 
 
 @cache
-def expected_pass(folder):
+def expected_pass(folder, stride=1):
     model = load_reference(folder)
     head = load_head(folder, model)
-    mtp_loss = WEIGHT * torch.cat([head_losses(model, head, s)[s.loss_mask[2:]] for s in SAMPLES if len(s) > 2]).mean()
+    losses = [head_losses(model, head, s)[::stride][s.loss_mask[2::stride]] for s in SAMPLES if len(s) > 2]
+    mtp_loss = WEIGHT * torch.cat(losses).mean()
     loss = -torch.cat([reference_logprobs(model, sample) for sample in SAMPLES]).mean()
     (loss + mtp_loss).backward()
     own = {f"mtp.{name}": gradient for name, gradient in plain_tensors(head, gradients=True).items()}
@@ -145,7 +146,7 @@ def policy_gradient(recipe):
 def test_in_rl_it_gives_the_policy_no_gradient(toys):
     without, both = (on_ranks(policy_gradient, toys("moe"), s) for s in ("", f"pp=2 dp=2 train.mtp_loss={WEIGHT}"))
     assert_close({name: both.pop(name) for name in without}, without)
-    assert_close(both, {name: expected_pass(toys("moe"))[name] for name in both})
+    assert_close(both, {name: expected_pass(toys("moe"), stride=4)[name] for name in both})
     assert "mtp.fc.weight" in both
 
 

@@ -12,6 +12,8 @@ from mcore_rl.data.images import ImageReader
 from mcore_rl.errors import UserError
 from mcore_rl.inference.engine import EngineSpec
 from mcore_rl.inference.layout import graph_sizes
+from mcore_rl.inference.vllm.drafts.arguments import draft_arguments
+from mcore_rl.inference.vllm.drafts.depth import SPARE_SEQUENCES
 from mcore_rl.inference.vllm.pages import page_of
 from mcore_rl.utils.hugging_face import built_in_type
 
@@ -89,7 +91,7 @@ def engine_arguments(spec: EngineSpec, folder: Path) -> dict[str, Any]:
         "logprobs_mode": "processed_logprobs",  # after the temperature
         "max_model_len": spec.context,
         "max_num_seqs": config.max_sequences,
-        "max_num_batched_tokens": max(8192 if spec.on_gpu else 1024, config.max_sequences),
+        "max_num_batched_tokens": max(8192 if spec.on_gpu else 1024, config.max_sequences + SPARE_SEQUENCES),
         "tensor_parallel_size": config.tp,
         "pipeline_parallel_size": config.pp,
         "enable_expert_parallel": config.expert_parallel,
@@ -102,9 +104,11 @@ def engine_arguments(spec: EngineSpec, folder: Path) -> dict[str, Any]:
     if recurrent:
         arguments |= {"mamba_ssm_cache_dtype": config.state_dtype, "gdn_prefill_backend": "triton"}
         arguments["use_replayssm"] = replays_states(spec)
+    if config.draft_tokens:
+        arguments |= draft_arguments(spec)
     if recurrent and spec.prefix_cache:
         # A prompt then advances by whole blocks, and one of them has to fit in a step beside the decoding requests.
-        least = page_of(spec, arguments | config.engine_args).tokens + config.max_sequences
+        least = page_of(spec, arguments | config.engine_args).tokens + arguments["max_num_seqs"]
         arguments["max_num_batched_tokens"] = max(least, arguments["max_num_batched_tokens"])
     if config.ranks > 1:
         arguments["distributed_executor_backend"] = "mp"
@@ -125,14 +129,13 @@ def engine_arguments(spec: EngineSpec, folder: Path) -> dict[str, Any]:
         arguments |= {"enable_lora": True, "max_lora_rank": spec.adapter_rank, "max_loras": ADAPTERS_AT_ONCE}
         arguments |= {"max_cpu_loras": 2 * ADAPTERS_AT_ONCE}
         arguments["enable_mixed_moe_lora_format"] = bool(spec.source.model.moe)
-    if config.draft_tokens:
-        arguments["speculative_config"] = {"method": "mtp", "num_speculative_tokens": config.draft_tokens}
     if not arguments["enforce_eager"]:
         # A graph of the whole decode step gives what torch.compile would, without its minutes at every start.
-        sizes = [size * (1 + config.draft_tokens) for size in graph_sizes(config.max_sequences)]
-        graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": sizes}
-        arguments["compilation_config"] = {"mode": 0} | graphs
-    return arguments | config.engine_args | {"enable_prefix_caching": spec.prefix_cache}
+        sizes = graph_sizes(config.max_sequences)
+        graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "decode_cudagraph_capture_request_sizes": sizes}
+        arguments["compilation_config"] = {"mode": 0, "prefill_cudagraph_capture_token_sizes": []} | graphs
+    derived = {name: arguments[name] for name in ("speculative_config", "max_num_seqs") if spec.adapts_depth}
+    return arguments | config.engine_args | derived | {"enable_prefix_caching": spec.prefix_cache}
 
 
 def _config(spec: EngineSpec) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from mcore_rl.inference.transfer.channels import Endpoint, Rendezvous, locate
 from mcore_rl.inference.transfer.loader import Loader
 from mcore_rl.inference.transfer.receiver import Receiver
 from mcore_rl.inference.transfer.routes import Location, TensorSet
+from mcore_rl.inference.vllm.drafts.drafter import Drafter
 from mcore_rl.inference.vllm.environment import RENDEZVOUS
 from mcore_rl.patches import adapted_heads, flashinfer_jit, parallel_autotuning
 
@@ -42,6 +43,8 @@ ON_EVERY_STAGE = {EMBEDDING: "embed_tokens.", VISION: "visual."}
 class Worker(Base):
     """Its calls for updates return their failures: after an exception, vLLM leaves the other ranks' answers unread."""
 
+    _drafter: Drafter | None = None
+
     def __init__(self, **options: Any) -> None:
         exit_with_owner()
         if ranks_per_gpu() > 1 and not current_platform.is_cpu():
@@ -58,9 +61,19 @@ class Worker(Base):
             parallel_autotuning.apply()
 
     def load_model(self, **options: Any) -> None:
-        lora = self.vllm_config.lora_config
+        lora, drafts = self.vllm_config.lora_config, self.speculative_config
+        adapts_depth = drafts and drafts.uses_dynamic_speculative_decoding()
+        if adapts_depth and current_platform.supports_fp8():
+            drafts.draft_lm_head_quantization = "fp8"  # most of a draft's time. The model verifies with its own
         with adapted_heads.loading(lora, current_platform.is_cpu()) if lora else nullcontext():
             super().load_model(**options)
+        if adapts_depth:
+            self._drafter = Drafter(self.model_runner.speculator)
+
+    def execute_model(self, scheduler_output: Any) -> Any:
+        if self._drafter:
+            self._drafter.rests = getattr(scheduler_output, "drafter_rests", False)
+        return super().execute_model(scheduler_output)
 
     def determine_available_memory(self) -> int:
         """Counts this process alone. vLLM measures the whole GPU, on which the trainer is warming up meanwhile."""
@@ -95,7 +108,7 @@ class Worker(Base):
         shard = TensorSet(**{field: frozenset(members) for field, members in shards[self.rank].items()})
         own = {name: shape for name, shape in shapes.items() if name in shard}
         unused = [ours for module, ours in ON_EVERY_STAGE.items() if module not in shard.dense]
-        unused.append(".ngram_embedding.")  # no update has them
+        unused += [".ngram_embedding.", "mtp_head.lm_head."]  # no update has them; vLLM derives the second
         self._loader = Loader(self.get_model(), self.get_draft_model(), own, renamed, unused, self._reloading)
 
     @torch.no_grad()

@@ -54,6 +54,7 @@ class Heads:
         if self.drafts:
             alone = not isinstance(self.objective.loss, CrossEntropy)
             ahead = model.drafter(streams, batch.tokens, batch.pack, alone)
-            task = replace(self.drafts.task(batch), trains_head=not alone, kept=self.kept)
+            task = self.drafts.task(self.drafts.weighted_part(batch))
+            task = replace(task, trains_head=not alone, kept=self.kept)
             carrier = carrier + model.output_layer(ahead, output_weight, task)[0]
         return carrier

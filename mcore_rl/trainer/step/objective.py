@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -33,9 +34,13 @@ class Totals(NamedTuple):
     flops: float
 
 
-def mtp_targets(samples: Sequence[Sample]) -> np.ndarray:
-    """For each target, whether it has two tokens before it."""
-    return np.concatenate([np.zeros(0, bool), *(np.flatnonzero(one.loss_mask) > 1 for one in samples)])
+def mtp_targets(samples: Sequence[Sample], loss: Loss | None) -> np.ndarray:
+    """For each target, whether the MTP head learns it: it needs two tokens before it.
+
+    Beside a policy's loss the head only has to keep up, and every fourth token does that at a quarter of the logits.
+    """
+    places = np.concatenate([np.zeros(0, int), *(np.flatnonzero(one.loss_mask) for one in samples)])
+    return (places > 1) & (isinstance(loss, CrossEntropy) | (places % 4 == 2))
 
 
 class Objective:
@@ -63,12 +68,19 @@ class Objective:
         self._scores: list[tuple[np.ndarray, torch.Tensor]] = []
 
     @classmethod
-    def of_mtp(cls, samples: Sequence[Sample], totals: Totals, weight: float) -> "Objective":
-        """The mean cross-entropy of the targets that have two tokens before them, times `weight`."""
+    def of_mtp(cls, samples: Sequence[Sample], totals: Totals, weight: float, beside: Loss) -> "Objective":
+        """The mean cross-entropy of the `mtp_targets`, times `weight`."""
         objective = cls(samples, totals, 1.0, CrossEntropy(), None, keeps_scores=False)
         objective.supports = None
-        objective.weights = (mtp_targets(samples) * weight / max(1, totals.mtp_targets)).astype(np.float32)
+        objective.weights = (mtp_targets(samples, beside) * weight / max(1, totals.mtp_targets)).astype(np.float32)
         return objective
+
+    def weighted_part(self, batch: MicroBatch) -> MicroBatch:
+        """Returns it without the targets whose weight is 0."""
+        own = np.arange(len(batch.target_numbers))[batch.own]
+        kept = np.flatnonzero(self.weights[batch.target_numbers[own]])
+        on_device = to_device(kept, batch.tokens.device)
+        return replace(batch, own=own[kept], positions=batch.positions[on_device], targets=batch.targets[on_device])
 
     def task(self, batch: MicroBatch) -> HeadTask:
         numbers, device = batch.target_numbers[batch.own], batch.tokens.device

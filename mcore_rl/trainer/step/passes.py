@@ -58,7 +58,8 @@ class Passes:
         self._trainer.zero_gradients()
         checked = loss or CrossEntropy()
         checked = checked if isinstance(checked, CrossEntropy) else FunctionLoss(checked)
-        objective = Objective(samples, self._totals(samples, share), temperature, checked, weights, scores, wanted)
+        totals = self._totals(samples, share, checked)
+        objective = Objective(samples, totals, temperature, checked, weights, scores, wanted)
         return self._run(samples, objective, share)
 
     @torch.no_grad()
@@ -67,9 +68,9 @@ class Passes:
         objective = Objective(samples, self._totals(samples, share), temperature, None, None, True, wanted)
         return self._run(samples, objective, share)
 
-    def _totals(self, samples: Sequence[Sample], share: bool) -> Totals:
+    def _totals(self, samples: Sequence[Sample], share: bool, loss: Loss | None = None) -> Totals:
         lengths, targets = list(map(len, samples)), sum(sample.num_targets for sample in samples)
-        drafted = int(mtp_targets(samples).sum()) if self._recipe.train.mtp_loss else 0
+        drafted = int(mtp_targets(samples, loss).sum()) if self._recipe.train.mtp_loss else 0
         own = [sum(lengths), targets, drafted, float(training_flops(self._trainer.model, lengths))]
         groups = [parallel_state.get_data_parallel_group()] if share else []
         return Totals(*reduced(torch.tensor(own, dtype=torch.float64), *groups).tolist())
@@ -85,7 +86,9 @@ class Passes:
         balance = train.router_aux_loss if objective.loss and model.moe else 0.0
         routers = sum(layer.feed_forward == "moe" for layer in model.layers)
         batches = self.batcher(samples, balance / max(1, routers * totals.tokens), whole_episodes, share)
-        drafts = Objective.of_mtp(samples, totals, train.mtp_loss) if objective.loss and train.mtp_loss else None
+        drafts = None
+        if objective.loss and train.mtp_loss:
+            drafts = Objective.of_mtp(samples, totals, train.mtp_loss, objective.loss)
         batches = self._with_recomputation(batches) if objective.loss else batches
         with ExitStack() as ending:
             ending.callback(trainer.fp8_layers.release)

@@ -39,10 +39,11 @@ def gpu_arguments(model, folder, *settings):
 
 
 @pytest.mark.parametrize("asked", ["rollout.prefix_cache=true", "rollout.engine_args.enable_prefix_caching=true"])
-def test_drafts_turn_a_recurrent_models_prefix_cache_off(toys, tmp_path, capsys, asked):
+def test_drafts_without_replayssm_turn_a_recurrent_models_prefix_cache_off(toys, tmp_path, capsys, asked):
     start_logging()
     assert gpu_arguments(toys("short"), tmp_path, asked)["enable_prefix_caching"]
-    assert not gpu_arguments(toys("short"), tmp_path, asked, "rollout.draft_tokens=1")["enable_prefix_caching"]
+    assert gpu_arguments(toys("short"), tmp_path, asked, "rollout.draft_tokens=7")["enable_prefix_caching"]
+    assert not gpu_arguments(toys("short"), tmp_path, asked, "rollout.draft_tokens=8")["enable_prefix_caching"]
     assert "The prefix cache is off: with rollout.draft_tokens" in capsys.readouterr().err
 
 
