@@ -1,5 +1,6 @@
 """The vision tower, which is transformers' own module, whole on each rank of the first stage."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,6 +8,9 @@ import torch.nn.functional as F
 from transformers import AutoConfig, AutoModel
 
 from mcore_rl.bridges.source import Source
+from mcore_rl.kernels.choice import tuned
+from mcore_rl.kernels.rotary import rotate
+from mcore_rl.patches.packed_batches import obstacle
 
 
 class _PatchProjection(torch.nn.Conv3d):
@@ -16,11 +20,33 @@ class _PatchProjection(torch.nn.Conv3d):
         return F.linear(patches.flatten(1), self.weight.flatten(1), self.bias)
 
 
+def _packed_attention(
+    layer: Any,
+    hidden: torch.Tensor,
+    cu_seqlens: torch.Tensor,
+    position_embeddings: tuple[torch.Tensor, torch.Tensor],
+    most_patches: int,
+    **_: Any,
+) -> torch.Tensor:
+    """transformers' own waits for the GPU in every layer, and then runs a kernel for each image."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    query, key, value = layer.qkv(hidden).unflatten(1, (3, layer.num_heads, -1)).unbind(1)
+    cos, sin = (table[:, : layer.head_dim // 2].float() for table in position_embeddings)
+    query, key = (rotate(x, cos, sin) for x in (query, key))
+    output = varlen_attn(query, key, value, cu_seqlens, cu_seqlens, most_patches, most_patches)
+    assert isinstance(output, torch.Tensor)
+    return layer.proj(output.flatten(1))
+
+
 def build_tower(source: Source, dtype: torch.dtype, device: torch.device, recompute: bool = False) -> Any:
     config = AutoConfig.from_pretrained(source.folder).vision_config
     with device:
         tower = AutoModel.from_config(config, dtype=dtype)
     tower.patch_embed.proj.__class__ = _PatchProjection
+    if tuned(tower.pos_embed.weight) and not obstacle(device):
+        for block in tower.blocks:
+            block.attn.forward = partial(_packed_attention, block.attn)
     if recompute:
         tower.gradient_checkpointing_enable({"use_reentrant": False})
     return tower.train()
@@ -31,4 +57,5 @@ def encode(tower: Any, patches: tuple[torch.Tensor, torch.Tensor] | None) -> tor
     if patches is None:
         side, width = tower.spatial_merge_size, tower.patch_embed.proj.weight[0].numel()
         patches = torch.zeros(side * side, width), torch.tensor([[1, side, side]])
-    return tower(*(tensor.to(tower.device) for tensor in patches)).pooler_output
+    pixels, grids = patches
+    return tower(pixels.to(tower.device), grids.to(tower.device), most_patches=int(grids.prod(1).max())).pooler_output

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -42,6 +43,8 @@ class MicroBatch:
     """The tokens that its samples have in common, and that it does not repeat."""
     offloads: bool = False
     """Whether the inputs of its recomputed layers wait on the host."""
+    patches: list[Future[tuple[torch.Tensor, torch.Tensor]]] | None = None
+    """The futures of this rank's images, from when their decoding begins until the tower has had them."""
 
 
 def episode_numbers(samples: Sequence[Sample]) -> list[int]:

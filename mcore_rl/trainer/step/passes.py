@@ -90,6 +90,8 @@ class Passes:
         if objective.loss and train.mtp_loss:
             drafts = Objective.of_mtp(samples, totals, train.mtp_loss, objective.loss)
         batches = self._with_recomputation(batches) if objective.loss else batches
+        if parallel_state.is_pipeline_first_stage() and any(sample.images for sample in samples):
+            batches = trainer.vision.decoding_ahead(batches)
         with ExitStack() as ending:
             ending.callback(trainer.fp8_layers.release)
             if trainer.sharding:
@@ -148,7 +150,7 @@ class Passes:
         offloads = batch.offloads or self._recipe.train.recompute == "offload"
 
         def work() -> torch.Tensor:
-            embedded = trainer.vision.embed(model, batch.tokens, batch.images)
+            embedded = trainer.vision.embed(model, batch)
             with inputs_on_host(trainer.model.stream_width) if offloads else nullcontext():
                 return chunk(batch.tokens, None, None, embedded, packed_seq_params=batch.pack, output_processor=head)
 
