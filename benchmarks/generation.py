@@ -61,7 +61,7 @@ def direct(name: str, recipe: Recipe, context: int, stack: ExitStack) -> Generat
     source = open_model(recipe.model.path)
     arguments = engine_arguments(EngineSpec.of(recipe, source, context, on_gpu, False, False), source.folder)
     if name == "vllm":
-        for ours_alone in ("compilation_config", "scheduler_cls", "max_num_active_seqs"):
+        for ours_alone in ("compilation_config", "scheduler_cls", "max_num_active_seqs", "additional_config"):
             arguments.pop(ours_alone, None)
         arguments["max_num_seqs"] = recipe.rollout.max_sequences
         if drafts := arguments.get("speculative_config"):

@@ -15,3 +15,5 @@ ENVIRONMENT = {
 """Defaults: what the user has set stays."""
 RENDEZVOUS = "MCORE_RL_ENGINE_STORE"
 """The file at which vLLM's workers meet."""
+OUR_PRODUCTS = "mcore_rl_products"
+"""The key of vLLM's `additional_config` that gives its linear layers our kernel, on Hopper."""

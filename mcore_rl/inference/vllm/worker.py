@@ -24,7 +24,7 @@ from mcore_rl.inference.transfer.loader import Loader
 from mcore_rl.inference.transfer.receiver import Receiver
 from mcore_rl.inference.transfer.routes import Location, TensorSet
 from mcore_rl.inference.vllm.drafts.drafter import Drafter
-from mcore_rl.inference.vllm.environment import RENDEZVOUS
+from mcore_rl.inference.vllm.environment import OUR_PRODUCTS, RENDEZVOUS
 from mcore_rl.patches import adapted_heads, flashinfer_jit, parallel_autotuning
 
 flashinfer_jit.apply()
@@ -34,7 +34,7 @@ if current_platform.is_cpu():
 else:
     from vllm.v1.worker.gpu_worker import Worker as Base  # type: ignore[no-redef]
 
-    from mcore_rl.inference.vllm import layers  # noqa: F401
+    from mcore_rl.inference.vllm import layers, products  # noqa: F401
 
 ON_EVERY_STAGE = {EMBEDDING: "embed_tokens.", VISION: "visual."}
 """vLLM builds these modules, with such names, also on the pipeline stages that never run them."""
@@ -69,6 +69,9 @@ class Worker(Base):
             super().load_model(**options)
         if adapts_depth:
             self._drafter = Drafter(self.model_runner.speculator)
+        if self.vllm_config.additional_config.get(OUR_PRODUCTS) and current_platform.is_device_capability(90):
+            for model in filter(None, (self.get_model(), self.get_draft_model())):
+                products.take_over(model)
 
     def execute_model(self, scheduler_output: Any) -> Any:
         if self._drafter:
