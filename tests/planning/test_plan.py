@@ -104,11 +104,28 @@ def test_a_recipe_without_memory_keys_fits_where_it_can(tmp_path, capsys, model,
     assert not any(word.partition("=")[0] in first for word in settings.split() if "=" in word)
 
 
+@pytest.mark.parametrize(
+    ("model", "settings", "said"),
+    [
+        ("Qwen3.5-2B", "", "up to 3 tokens, and is trained."),
+        ("Qwen3.5-2B", "lora.rank=8", "up to 3 tokens."),
+        ("Qwen3.5-2B", "train.mtp_loss=0", "up to 3 tokens."),
+        ("Qwen3.5-2B", "rollout.draft_tokens=2", "up to 2 tokens."),
+        ("Qwen3.5-2B", "rollout.draft_tokens=0", None),
+        ("Qwen3.5-2B", "rollout.engine=sglang", None),
+        ("Qwen3-0.6B", "", None),
+    ],
+)
+def test_a_model_with_a_head_drafts_unless_a_key_says_otherwise(tmp_path, capsys, model, settings, said):
+    status, text, _ = plan(published(model, tmp_path), f"reward.function=gsm8k {settings} --gpus 1", capsys)
+    assert status == 0 and re.findall("The MTP head drafts (.*)", text) == [said] * bool(said)
+
+
 def test_an_error_that_no_layout_mends_is_all_that_is_said(tmp_path, capsys):
     folder = write_config(tmp_path, "2B")
     status, text, _ = plan(folder, "train.freeze_router=true --gpus 8", capsys)
     assert (status, text.count("\n")) == (2, 1) and "no router" in text
-    assert plan(folder, "rollout.draft_tokens=1 --gpus 8", capsys)[1].count("The prefix cache is off") == 1
+    assert plan(folder, "rollout.draft_tokens=8 --gpus 8", capsys)[1].count("The prefix cache is off") == 1
 
 
 def test_an_impossible_layout_gets_proposals_that_undo_all_of_it(tmp_path, capsys):

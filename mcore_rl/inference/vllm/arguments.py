@@ -14,7 +14,7 @@ from mcore_rl.inference.engine import EngineSpec
 from mcore_rl.inference.layout import graph_sizes
 from mcore_rl.inference.vllm.drafts.arguments import draft_arguments
 from mcore_rl.inference.vllm.drafts.depth import SPARE_SEQUENCES
-from mcore_rl.inference.vllm.environment import OUR_PRODUCTS
+from mcore_rl.inference.vllm.environment import OUR_LOGPROBS
 from mcore_rl.inference.vllm.pages import page_of
 from mcore_rl.utils.hugging_face import built_in_type
 
@@ -116,7 +116,7 @@ def engine_arguments(spec: EngineSpec, folder: Path) -> dict[str, Any]:
     if spec.on_gpu:
         # The other MoE backends rearrange their weights after loading, which an update in place would undo.
         arguments |= {"gpu_memory_utilization": config.gpu_memory, "moe_backend": "triton"}
-        arguments["enable_sleep_mode"] = spec.sleeps
+        arguments |= {"enable_sleep_mode": spec.sleeps, "additional_config": {OUR_LOGPROBS: True}}
         arguments["enable_extensible_kv_cache"] = False  # it goes by the free memory, which a trainer changes meanwhile
     else:
         arguments["kv_cache_memory_bytes"] = CPU_CACHE_BYTES
@@ -135,7 +135,6 @@ def engine_arguments(spec: EngineSpec, folder: Path) -> dict[str, Any]:
         sizes = graph_sizes(config.max_sequences)
         graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "decode_cudagraph_capture_request_sizes": sizes}
         arguments["compilation_config"] = {"mode": 0, "prefill_cudagraph_capture_token_sizes": []} | graphs
-        arguments["additional_config"] = {OUR_PRODUCTS: not (spec.source.model.moe or spec.adapter_rank)}
     derived = {name: arguments[name] for name in ("speculative_config", "max_num_seqs") if spec.adapts_depth}
     return arguments | config.engine_args | derived | {"enable_prefix_caching": spec.prefix_cache}
 

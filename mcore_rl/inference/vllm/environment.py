@@ -15,5 +15,5 @@ ENVIRONMENT = {
 """Defaults: what the user has set stays."""
 RENDEZVOUS = "MCORE_RL_ENGINE_STORE"
 """The file at which vLLM's workers meet."""
-OUR_PRODUCTS = "mcore_rl_products"
-"""The key of vLLM's `additional_config` that gives its linear layers our kernel, on Hopper."""
+OUR_LOGPROBS = "mcore_rl_logprobs"
+"""The key of vLLM's `additional_config` that gives its sampler our kernel for log-probabilities."""

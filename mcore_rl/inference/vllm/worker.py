@@ -24,7 +24,7 @@ from mcore_rl.inference.transfer.loader import Loader
 from mcore_rl.inference.transfer.receiver import Receiver
 from mcore_rl.inference.transfer.routes import Location, TensorSet
 from mcore_rl.inference.vllm.drafts.drafter import Drafter
-from mcore_rl.inference.vllm.environment import OUR_PRODUCTS, RENDEZVOUS
+from mcore_rl.inference.vllm.environment import OUR_LOGPROBS, RENDEZVOUS
 from mcore_rl.patches import adapted_heads, flashinfer_jit, parallel_autotuning
 
 flashinfer_jit.apply()
@@ -34,7 +34,7 @@ if current_platform.is_cpu():
 else:
     from vllm.v1.worker.gpu_worker import Worker as Base  # type: ignore[no-redef]
 
-    from mcore_rl.inference.vllm import layers, products  # noqa: F401
+    from mcore_rl.inference.vllm import layers
 
 ON_EVERY_STAGE = {EMBEDDING: "embed_tokens.", VISION: "visual."}
 """vLLM builds these modules, with such names, also on the pipeline stages that never run them."""
@@ -68,10 +68,10 @@ class Worker(Base):
         with adapted_heads.loading(lora, current_platform.is_cpu()) if lora else nullcontext():
             super().load_model(**options)
         if adapts_depth:
+            drafts.draft_lm_head_quantization = None  # or vLLM refuses to reload in place. See `_reloading`
             self._drafter = Drafter(self.model_runner.speculator)
-        if self.vllm_config.additional_config.get(OUR_PRODUCTS) and current_platform.is_device_capability(90):
-            for model in filter(None, (self.get_model(), self.get_draft_model())):
-                products.take_over(model)
+        if self.vllm_config.additional_config.get(OUR_LOGPROBS):
+            layers.use_our_logprobs()
 
     def execute_model(self, scheduler_output: Any) -> Any:
         if self._drafter:
@@ -130,11 +130,13 @@ class Worker(Base):
     @contextmanager
     def _reloading(self) -> Iterator[None]:
         """vLLM rearranges some weights after loading, and derives tensors from others, such as latent attention's."""
+        from vllm.model_executor.layers.quantization.online import lm_head
         from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 
         models = [(self.get_model(), self.model_config)]
         if mtp_head := self.get_draft_model():
             models.append((mtp_head, self.speculative_config.draft_model_config))
+            lm_head.share_source_lm_heads(mtp_head)  # or its FP8 copy would be written over the model's output layer
         with set_current_vllm_config(self.vllm_config):
             for model, _ in models:
                 start_reload(model)
@@ -142,6 +144,8 @@ class Worker(Base):
                 yield
             for model, config in models:
                 finish_reload(model, config, self.device)
+        if mtp_head:
+            lm_head.restore_quantized_lm_heads(mtp_head, refresh=False)
         self.model_runner.on_target_weights_replaced()
 
 

@@ -8,7 +8,7 @@ class Drafter:
         self.rests, self._speculator, self._propose = False, speculator, speculator.propose
         speculator.propose = self.propose
 
-    def propose(self, batch: Any, *arguments: Any, **options: Any) -> Any:
+    def propose(self, input_batch: Any, *arguments: Any, **options: Any) -> Any:
         if self.rests:
-            return self._speculator.draft_tokens[: batch.num_reqs]  # at a depth of 0 the runner overwrites them
-        return self._propose(batch, *arguments, **options)
+            return self._speculator.draft_tokens[: input_batch.num_reqs]  # at a depth of 0 the runner overwrites them
+        return self._propose(input_batch, *arguments, **options)
