@@ -61,7 +61,7 @@ libraries: $(addprefix .venv-libraries/,harbor openenv verifiers)
 
 .venv-libraries/harbor: PACKAGES := harbor==0.26.0 podman-compose
 .venv-libraries/openenv: PACKAGES := openenv==0.10.0
-.venv-libraries/verifiers: PACKAGES := verifiers==0.4.0
+.venv-libraries/verifiers: PACKAGES := verifiers==0.4.0 'renderers<0.5'
 .venv-libraries/%: | $(UV)
 	$(UV) venv --quiet --python $(PYTHON) $@
 	@# from another folder, or this project's override of mcp would apply

@@ -14,7 +14,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean
 
-from benchmarks.turns import busy_share, run_all
+from benchmarks.turns import Turn, busy_share, run_all
 
 TASK = Path(__file__).with_name("endpoint_task.py")
 PLAYERS = {"environment": f"rollout.environment={TASK}:Desk", "agent": f"rollout.agent={TASK}:agent"}
@@ -41,10 +41,11 @@ def measure(options: argparse.Namespace, folder: Path) -> dict[str, float]:
     settings.append(PLAYERS[options.only].format(turns=options.turns))
     if options.only == "command":
         settings.append(f"rollout.sandbox_paths=[{TASK.parent}]")
-    card, watching = {}, ExitStack()
+    card, watching, turn = {}, ExitStack(), Turn()
 
     def after_step(number: int) -> None:
         if number == 1:
+            turn.wait()
             watching.enter_context(busy_share(card))
         if number == options.steps:
             watching.close()

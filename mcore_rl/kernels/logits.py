@@ -41,7 +41,7 @@ class Logits:
     ) -> None:
         logits, self._cap = hidden @ rows.T, cap
         self._uncapped = logits if cap else None
-        self._own = cap_logits(logits, cap) if cap else logits, targets, temperature
+        self._own = cap_logits(logits, cap) if cap else logits, targets.contiguous(), temperature
         self._normaliser, mean, target = combine(softmax.statistics(*self._own))
         self.logprobs, self.entropy = target - self._normaliser, self._normaliser - mean
 
@@ -84,7 +84,8 @@ class FusedSoftmax:
         from mcore_rl.kernels.hopper.exponentials import exponentials
         from mcore_rl.kernels.triton.fused_softmax import MARGIN, finish
 
-        factor, self._targets, self._temperature = 1 / math.log(2) / temperature, targets, temperature
+        self._targets = targets = targets.contiguous()
+        factor, self._temperature = 1 / math.log(2) / temperature, temperature
         shift = (rows[targets].float() * hidden).sum(1) * factor + MARGIN.value
         self._exps, parts = exponentials(hidden, rows, factor, shift)
         self._terms = self.logprobs, self.entropy, self._totals = finish(
