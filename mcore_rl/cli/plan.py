@@ -30,7 +30,7 @@ def run(recipe: Recipe, gpus: int, gpu_memory: float, gpus_per_node: int = 8, ho
     planner = Planner(checks.source.model, cluster, longest * (1 + in_pairs), teachers=teacher_models(recipe))
     try:
         fit = partial(choose, planner, checks, stored=stored_values(recipe, job))
-        if drafting := checks.rl and with_drafts(recipe, checks.source, True, fit):
+        if drafting := with_drafts(recipe, checks.source, True, fit) if checks.rl else None:
             recipe = recipe.unless_set({key: drafting.get(key) for key in ("rollout.draft_tokens", "train.mtp_loss")})
         chosen = drafting or fit(recipe) or recipe
         resolved, spec = checks.layout(chosen), checks.engine(chosen)

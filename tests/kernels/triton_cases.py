@@ -34,6 +34,7 @@ from mcore_rl.kernels.triton.latent import KeysAndValues, RotateTail
 from mcore_rl.kernels.triton.norm import RmsNorm
 from mcore_rl.kernels.triton.rotary import Rotate
 from mcore_rl.kernels.triton.rows import copy_rows, sum_rows
+from mcore_rl.kernels.triton.sampled import sampled_logprobs
 from mcore_rl.kernels.triton.sparse_attention import SparseAttention
 from mcore_rl.kernels.triton.squared_relu import SquaredRelu
 from mcore_rl.kernels.triton.swiglu import Swiglu
@@ -346,3 +347,12 @@ def test_sparse_attention(heads, size, block, first):
         sliced(58 - first, heads, size),
         *random(2, 58, 2, size),
     )
+
+
+@pytest.mark.parametrize("size", [0.1, 30])
+def test_sampled_logprobs(size):
+    """Top-p has emptied whole parts of the second row."""
+    logits, tokens = size * random(3, 9011)[:, :9000], torch.tensor([[1], [8999], [4096]], device=DEVICE)
+    logits[1, :8500] = -math.inf
+    expected = logits.double().log_softmax(1).gather(1, tokens).float()
+    torch.testing.assert_close(sampled_logprobs(logits, tokens.int()), expected, atol=1e-4, rtol=1e-5)

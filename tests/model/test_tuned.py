@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from mcore_rl.bridges.formats import open_model
 from mcore_rl.bridges.locate import read_json, write_json
 from mcore_rl.cli import main
 from mcore_rl.jobs.verify.compare import errors
@@ -85,6 +86,25 @@ def test_additions_equal_the_references_in_fp32(additions, layout, tmp_path):
     results = (on_ranks(second_pass, folder, f"{settings} {own}") for own in (f"model.dtype=bfloat16 {layout}", ""))
     found = errors(*({name: torch.tensor(values) for name, values in one.items()} for one in results), 2)
     assert not {name: error for name, error in found.items() if not error < 0.1}
+
+
+def test_the_towers_packed_attention_equals_transformers(tmp_path):
+    from mcore_rl.model.vision import build_tower, encode
+
+    config = toy_config()
+    config["vision_config"] |= {"hidden_size": 144, "num_heads": 2}  # heads of 72, as the 9B's are
+    source, grids = open_model(write_toy(tmp_path, config)), torch.tensor([[1, 4, 6], [1, 18, 10], [1, 2, 2]])
+    ours, plain = (build_tower(source, dtype, torch.device("cuda")) for dtype in (torch.bfloat16, torch.float32))
+    assert "forward" in vars(ours.blocks[0].attn) and "forward" not in vars(plain.blocks[0].attn)
+    for block in ours.blocks:  # so that what a patch attends to matters
+        torch.nn.init.normal_(block.attn.qkv.weight, std=0.12)
+        torch.nn.init.normal_(block.attn.proj.weight, std=0.12)
+    plain.load_state_dict(ours.state_dict())
+    pixels, results = torch.randn(208, ours.patch_embed.proj.weight[0].numel()).bfloat16(), []
+    for tower in (ours, plain):
+        (features := encode(tower, (pixels.to(tower.dtype), grids))).float().square().sum().backward()
+        results.append({"features": features.detach(), "qkv": tower.blocks[0].attn.qkv.weight.grad})
+    assert max(errors(*results, 2).values()) < 0.05
 
 
 def scores(recipe):
