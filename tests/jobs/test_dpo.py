@@ -18,6 +18,7 @@ from mcore_rl.jobs.verify.reference import load_reference, plain_tensors
 from mcore_rl.run.folder import RunFolder
 from mcore_rl.toy.model import write_toy
 from tests.data.helpers import assistant, user, write_jsonl
+from tests.support.browser import assert_report_shows
 from tests.support.models import CONFIGS, arrays, assert_close, on_ranks, overrides
 from tests.support.ranks import build
 
@@ -172,6 +173,13 @@ def test_it_raises_held_out_accuracy_and_resumes_without_its_cache(dpo, tmp_path
     assert dpo("parts", f"{settings} train.steps=6 dp=1 tp=2") == 0
     resumed = RunFolder(tmp_path / "parts").metrics()
     assert [step["train/loss"] for step in resumed] == pytest.approx([step["train/loss"] for step in steps], rel=5e-3)
+
+
+@pytest.mark.full
+def test_a_browser_draws_its_report(dpo, tmp_path):
+    assert dpo("run", "train.steps=3 dp=1") == 0
+    (scores,) = assert_report_shows(tmp_path / "run", "train/loss", "#scores th")
+    assert "val/accuracy" in scores
 
 
 def test_the_reference_is_scored_once_and_eval_finds_it(dpo, tmp_path, capfd):

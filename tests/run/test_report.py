@@ -1,7 +1,5 @@
 import json
 import shutil
-import subprocess
-from urllib.parse import unquote
 
 import pytest
 from PIL import Image
@@ -13,6 +11,7 @@ from mcore_rl.data.sample import ImageSpan
 from mcore_rl.rollout.records import episode_lines, line_start, thumbnails
 from mcore_rl.toy.tokenizer import write_tokenizer
 from tests.data.helpers import assistant, user
+from tests.support.browser import browse
 from tests.support.rl import prompt
 
 MARKUP = "</script><script>document.title='ran'</script><img src=x>"
@@ -47,27 +46,6 @@ def test_model_output_stays_text(tmp_path):
 
 def data_of(page):
     return json.loads(page.read_text().partition('type="application/json">')[2].partition("</script>")[0])["runs"][0]
-
-
-def browse(page, script):
-    """Returns what `script`, the body of an async function, returns when Chromium has drawn the page."""
-    if not shutil.which("chromium"):
-        pytest.skip("needs Chromium")
-    helpers = """
-        const all = selector => [...document.querySelectorAll(selector)];
-        const texts = one => all(one).map(e => e.textContent);
-        const set = (id, field, value) => {
-            $(id)[field] = value;
-            $(id).dispatchEvent(new Event("input", {bubbles: true}));
-        };
-        await new Promise(done => setTimeout(done, 100));"""
-    report = "value => document.body.replaceChildren('RESULT' + encodeURIComponent(JSON.stringify(value)))"
-    probe = f"<script>(async () => {{{helpers}{script}}})().catch(String).then({report})</script>"
-    (probed := page.with_name("probed.html")).write_text(page.read_text() + probe)
-    flags = "--headless --no-sandbox --disable-gpu --no-first-run --disable-background-networking --dump-dom"
-    command = ["chromium", *flags.split(), "--virtual-time-budget=5000", "--host-resolver-rules=MAP * ~NOTFOUND"]
-    dump = subprocess.check_output([*command, f"--user-data-dir={page.parent}/profile", f"file://{probed}"], text=True)
-    return json.loads(unquote(dump.rpartition("RESULT")[2].partition("<")[0]))
 
 
 def test_a_browser_draws_two_runs_with_round_ticks_that_fit(tmp_path):

@@ -13,6 +13,7 @@ from mcore_rl.toy.task import LEARNER, recipes
 from mcore_rl.toy.tokenizer import CHAT_TEMPLATE
 from tests.data.helpers import assistant, user, write_jsonl
 from tests.integration.rl.test_runs import assert_learnt
+from tests.support.browser import assert_report_shows
 from tests.support.rl import HERE, Command, lines
 
 AGENTS = HERE / "user_agents.py"
@@ -67,6 +68,9 @@ def test_a_toy_learns_to_use_the_calculator(recipe, tmp_path, settings):
     assert fmean(calls[-5:]) > 1.3 * fmean(calls[:5])
     assert max(line["rollout/logprob_diff_mean"] for line in metrics) < 0.05
     assert all(is_loopback(host.removeprefix("::ffff:")) for host in command.listening) and not command.survivors()
+    assert_report_shows(recipe.with_name("sft"), "train/loss")
+    rewards, calls = assert_report_shows(tmp_path, "reward/mean", "article > b", ".call")
+    assert "reward 1" in rewards and any("calculator" in call for call in calls)
 
 
 @pytest.mark.full
