@@ -47,7 +47,7 @@ def cases(vocab_size: int) -> dict[str, tuple[list[Sample], PolicyLoss]]:
 
 
 def main(options: Namespace) -> None:
-    turn, given = Turn(), Namespace(pack=16384, tp=1, overrides=["train.lr=0"], no_step=False)
+    turn, given = Turn(), Namespace(pack=options.pack, tp=1, overrides=["train.lr=0"], no_step=False)
     with tempfile.TemporaryDirectory() as folder:
         trainer = Ours(Path(folder), config_of(options.shape), given).trainer
     work = cases(trainer.model.vocab_size)
@@ -59,6 +59,7 @@ def main(options: Namespace) -> None:
         update(name)()
     turn.wait()
     rounds = [{name: seconds(update(name)) for name in work} for _ in range(3)]
+    print(*rounds, sep="\n")
     times = {name: median(one[name] for one in rounds) for name in work}
     added = {f"{name}_adds": times[name] / times["plain"] - 1 for name in ("top_k", "top_p")}
     print(DEVICE, json.dumps({name: round(value, 4) for name, value in (times | added).items()}), flush=True)
@@ -69,5 +70,6 @@ def main(options: Namespace) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", nargs="?", default="2B")
+    parser.add_argument("--pack", type=int, default=16384, help="tokens in a micro-batch")
     parser.add_argument("--profile", action="store_true")
     main(parser.parse_args())
