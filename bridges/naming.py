@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from mcore_rl.bridges.architecture import Architecture
 from mcore_rl.bridges.errors import BridgeError
-from mcore_rl.bridges.families import family_of
+from mcore_rl.bridges.families import family_of, gemma4
 from mcore_rl.bridges.families.blocks import EMBEDDING
 from mcore_rl.bridges.rules import Shape, plain_shapes
 from mcore_rl.bridges.tensor_files import Spec
@@ -40,6 +40,11 @@ class Naming:
 
 def multimodal_name(name: str) -> str:
     return re.sub(r"^model\.", "model.language_model.", name)
+
+
+def as_visual(stored: str) -> str:
+    """Returns the plain name of a vision tower's tensor, and any other name as it is."""
+    return stored.replace("model.", "model.visual.", 1) if stored.startswith(gemma4.TOWER) else stored
 
 
 def spellings(name: str, model: Architecture) -> list[str]:

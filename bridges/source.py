@@ -19,7 +19,7 @@ from mcore_rl.bridges.errors import BridgeError
 from mcore_rl.bridges.families import family_of, read_architecture
 from mcore_rl.bridges.families.blocks import EMBEDDING, HEAD, mtp
 from mcore_rl.bridges.locate import COMPANION, SIDE_FILES, read_json, write_json
-from mcore_rl.bridges.naming import Place, find_place, match_names, spellings
+from mcore_rl.bridges.naming import Place, as_visual, find_place, match_names, spellings
 from mcore_rl.bridges.ngram_table import NgramTable
 from mcore_rl.bridges.quantised import BlockFp8, dequantiser_of, unquantised
 from mcore_rl.bridges.rules import Rule, Shape, plain_shapes, replicated, tensor
@@ -66,7 +66,7 @@ class Source(ABC):
     def has(self, part: str) -> bool:
         """`part` is VISION or MTP, either of which a model may lack."""
         projection = spellings(f"{part}fc.weight", self.model)[0]  # DeepSeek stores its head among the layers
-        return projection in self.naming.stored or any(name.startswith(part) for name in self.naming.stored)
+        return projection in self.naming.stored or any(as_visual(name).startswith(part) for name in self.naming.stored)
 
     def tensors_of(self, part: str) -> dict[str, tuple[Place, Shape]]:
         """By plain name."""
@@ -114,7 +114,8 @@ class Source(ABC):
     def _rules_of(self, part: str) -> list[Rule]:
         if part == MTP:
             return mtp(self.model)
-        stored = {name: spec.shape for name, spec in self.naming.stored.items() if name.startswith(part)}
+        stored = {as_visual(name): spec.shape for name, spec in self.naming.stored.items()}
+        stored = {name: shape for name, shape in stored.items() if name.startswith(part)}
         return [replicated(name.removeprefix("model."), tensor(name, *shape)) for name, shape in stored.items()]
 
     def verify(self, rank: int = 0, ranks: int = 1) -> None:  # noqa: B027

@@ -15,7 +15,12 @@ ROPES = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 10000.0},
     "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1000000.0},
 }
-spellings = blocks.one_spelling
+TOWER = ("model.vision_tower.", "model.embed_vision.")
+"""To us both lie under `model.visual.`, as Qwen's tower does."""
+
+
+def spellings(name: str) -> list[str]:
+    return [name.replace("model.visual.", "model.")]
 
 
 def architecture(config: dict[str, Any]) -> Architecture:
@@ -62,7 +67,7 @@ def rules(model: Architecture) -> list[Rule]:
 
 
 def carried(model: Architecture) -> dict[str, list[str]]:
-    return {f"model.{part}.": [] for part in ("vision_tower", "embed_vision", "audio_tower", "embed_audio")}
+    return {part: [] for part in (*TOWER, "model.audio_tower.", "model.embed_audio.")}
 
 
 def _attention(text: dict[str, Any], layer: int, windowed: bool) -> tuple[Attention, Rope]:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from mcore_rl.bridges.families import read_architecture
 from mcore_rl.bridges.formats import convert, open_model
-from mcore_rl.bridges.locate import config_folder, read_json, write_json
+from mcore_rl.bridges.locate import config_folder, read_json
 from mcore_rl.bridges.source import HuggingFaceSource
 from mcore_rl.distributed.devices import gpu_count, keep_launch_order
 from mcore_rl.distributed.launch import run_ranks
@@ -41,7 +41,7 @@ def run(model: str, overrides: list[str], layers: int | None = None, shrink: boo
         folder = Path(scratch, "model")
         if shrink:
             toy.write_random_model(folder, config, noisy=True)
-            write_json(folder / "preprocessor_config.json", toy.PROCESSOR)
+            toy.write_processor(folder, config)
         elif isinstance(source := open_model(model), HuggingFaceSource):
             folder = source.folder
         else:

@@ -28,6 +28,8 @@ PAD = "<|image_pad|>"
 KINDS = ("image", "image_url", "input_image")
 NOT_CHAT = ("extra_info", "reward_model", "tools", "functions")
 MAX_DOWNLOAD = 64 << 20
+GEMMA_BUDGETS = (70, 140, 280, 560, 1120)
+"""Its processor scales every image, up or down, to nearly one of these numbers of tokens."""
 
 
 def open_image(source: str | bytes) -> Image.Image:
@@ -83,11 +85,11 @@ def lift_images(row: dict[str, Any]) -> tuple[dict[str, Any], list[Any]]:
     return rest, listed or inline
 
 
-def check_count(messages: Sequence[dict[str, Any]], images: Sequence[Any]) -> None:
+def check_count(messages: Sequence[dict[str, Any]], images: Sequence[Any], token: str = PAD) -> None:
     if any(PLACEHOLDER in one["content"] for one in messages if one["role"] in ("assistant", "system")):
         raise BadRow("bad image", "a system or assistant turn has an image. Move it to a user or tool turn.")
     places = sum(one["content"].count(PLACEHOLDER) for one in messages)
-    if places != len(images) or places != sum(one["content"].count(PAD) for one in messages):
+    if places != len(images) or any(token in one["content"].replace(PLACEHOLDER, "") for one in messages):
         raise BadRow("bad image", f"it has {len(images)} images, but {places} places for one. Give each an <image>.")
 
 
@@ -111,20 +113,21 @@ class ImageReader:
             processor = AutoImageProcessor.from_pretrained(self.model, local_files_only=True)
         except (OSError, ValueError) as error:
             raise UserError(f"The data has images, but {self.model} has no image processor: {error}") from None
+        if hasattr(processor, "max_soft_tokens"):
+            fitting = (count for count in GEMMA_BUDGETS if count * _side(processor) ** 2 <= self.max_pixels)
+            processor.max_soft_tokens = min(processor.max_soft_tokens, max(fitting, default=GEMMA_BUDGETS[0]))
+            return processor
         least, most = processor.size["shortest_edge"], min(processor.size["longest_edge"], self.max_pixels)
         processor.size = type(processor.size)(shortest_edge=min(least, most), longest_edge=most)
         return processor
 
     def read(self, given: Any, folder: Path) -> tuple[ImageSpan, str]:
         """Returns the image, without a place yet, and a hash of its file. Relative paths start at `folder`."""
-        from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
-
-        size, side = self.processor.size, self.processor.patch_size * self.processor.merge_size
+        side = _side(self.processor)
         try:
             source = self._locate(given, folder)
             content = source if isinstance(source, bytes) else Path(source).read_bytes()
-            width, height = open_image(content).size
-            height, width = smart_resize(height, width, side, size["shortest_edge"], size["longest_edge"])
+            height, width = self._resized(*open_image(content).size[::-1])
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             cause = "it is no image" if isinstance(error, Image.UnidentifiedImageError) else str(error)[:200]
             raise BadRow("bad image", f"cannot read the image {quote(str(given))}: {cause}. Mend it.") from None
@@ -137,12 +140,29 @@ class ImageReader:
         return ImageSpan(source, 0, height // side, width // side), digest
 
     def patches(self, pictures: Sequence[ImageSpan]) -> tuple[Any, Any]:
-        """The tower's inputs: pixels [patches, values], and each image's grid of patches."""
+        """The tower's inputs: pixels [patches, values], and each image's grid of patches.
+
+        Gemma's has the same number of patches for each image, with padding, and every patch's column and row.
+        """
         batch = self.processor(images=[reopen(one) for one in pictures], return_tensors="pt")
-        merged = (batch["image_grid_thw"][:, 1:] // self.processor.merge_size).tolist()
-        if merged != [[one.rows, one.columns] for one in pictures]:
+        if (places := batch.get("image_position_ids")) is None:
+            grids = (places := batch["image_grid_thw"])[:, 1:]
+        else:
+            grids = places.amax(1).flip(1) + 1
+        merged = grids * self.processor.patch_size // _side(self.processor)
+        if merged.tolist() != [[one.rows, one.columns] for one in pictures]:
             raise RunError("An image has another size than when it was tokenised. Run again, to tokenise it anew.")
-        return batch["pixel_values"], batch["image_grid_thw"]
+        return batch["pixel_values"], places
+
+    def _resized(self, height: int, width: int) -> tuple[int, int]:
+        from transformers.models.gemma4.image_processing_gemma4 import get_aspect_ratio_preserving_size
+        from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
+
+        own = self.processor
+        if hasattr(own, "max_soft_tokens"):
+            patches = own.max_soft_tokens * own.pooling_kernel_size**2
+            return get_aspect_ratio_preserving_size(height, width, own.patch_size, patches, own.pooling_kernel_size)
+        return smart_resize(height, width, _side(own), own.size["shortest_edge"], own.size["longest_edge"])
 
     def _locate(self, given: Any, folder: Path) -> str | bytes:
         if isinstance(given, dict):
@@ -168,6 +188,11 @@ class ImageReader:
         spellings = dict.fromkeys([path, normalize("NFC", path), normalize("NFD", path)])  # macOS decomposes accents
         self.opened += spellings
         return next(filter(os.path.exists, spellings), path)
+
+
+def _side(processor: Any) -> int:
+    """Returns the pixels along one side of a token."""
+    return processor.patch_size * (getattr(processor, "pooling_kernel_size", None) or processor.merge_size)
 
 
 def expand(sample: Sample, pad: int, pictures: Sequence[ImageSpan]) -> Sample:

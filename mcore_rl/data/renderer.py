@@ -15,7 +15,8 @@ from tokenizers import Encoding
 from mcore_rl.data.encoding.dialect import ANSWER, CALL, QUESTION, TOOL, Dialect
 from mcore_rl.data.encoding.tokenizer import load_tokenizer, restore_published
 from mcore_rl.data.formats.chat import split_switch
-from mcore_rl.data.formats.messages import Message
+from mcore_rl.data.formats.messages import PLACEHOLDER, Message
+from mcore_rl.data.images import PAD
 from mcore_rl.data.problems import BadRow, quote
 from mcore_rl.errors import UserError
 from mcore_rl.recipe import DataConfig
@@ -26,6 +27,8 @@ type Tools = list[dict[str, Any]] | None
 _STAND_INS = {"</think>": "\ufdd0/think\ufdd1", "<think>": "\ufdd0think\ufdd1"}
 _OURS = ("messages", "tools", "add_generation_prompt", "chat_template", "tokenize", "continue_final_message")
 MOST_VARIANTS = 64
+GEMMA_IMAGE = "<|image>", "<|image|>", "<image|>"
+"""Its template writes the second for an image, and its processor adds the other two."""
 
 
 class Renderer:
@@ -142,6 +145,8 @@ class Renderer:
             {} if enable_thinking is None else dict.fromkeys(self.dialect.switches, enable_thinking)
         )
         shown = self.dialect.adapted(list(map(_hide_mentions, messages)))
+        if in_parts := self.image_token != PAD and any(PLACEHOLDER in str(one.get("content")) for one in shown):
+            shown = list(map(_with_image_parts, shown))
         try:
             text = self.tokenizer.apply_chat_template(
                 shown,
@@ -157,7 +162,12 @@ class Renderer:
             raise BadRow("refused by the template", f"the template says: {cause}. {remedy}") from None
         for tag, stand_in in _STAND_INS.items():
             text = text.replace(stand_in, tag)
-        return text
+        return text.replace(self.image_token, "".join(GEMMA_IMAGE)) if in_parts else text
+
+    @cached_property
+    def image_token(self) -> str:
+        """That which is repeated for an image's features."""
+        return GEMMA_IMAGE[1] if all(self._backend.token_to_id(token) for token in GEMMA_IMAGE) else PAD
 
     def end_of(self, turn: Message) -> str:
         return self.end_of_calls if turn.get("tool_calls") else self.end_of_turn
@@ -240,6 +250,14 @@ def _hide_mentions(message: Message) -> Message:
     block, closing, answer = content.partition("</think>")
     before, opening, reasoning = block.partition("<think>")
     return message | {"content": before + opening + hidden(reasoning) + closing + hidden(answer)}
+
+
+def _with_image_parts(message: Message) -> Message:
+    """Qwen's templates write `PLACEHOLDER` for an image, so they can be given that. Gemma's trims each part."""
+    if PLACEHOLDER not in str(content := message.get("content")):
+        return message
+    texts = ({"type": "text", "text": text} for text in str(content).split(PLACEHOLDER))
+    return message | {"content": [part for text in texts for part in ({"type": "image"}, text)][1:]}
 
 
 def _read_template(name: str) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from mcore_rl.algorithms.update import check_algorithm
-from mcore_rl.bridges.families import family_of, read_architecture
+from mcore_rl.bridges.families import family_of, gemma4, read_architecture
 from mcore_rl.bridges.families.blocks import mtp
 from mcore_rl.bridges.formats import open_model
 from mcore_rl.bridges.locate import config_folder, read_json
@@ -34,12 +34,14 @@ class ConfigSource(Source):
     """A model of which only config.json is at hand. It is taken to have all the tensors that this implies."""
 
     def __init__(self, folder: Path) -> None:
-        model = read_architecture(read_json(folder / "config.json"))
+        model = read_architecture(config := read_json(folder / "config.json"))
         if model.model_type == "qwen3_next":  # its config does not mention the head that it is published with
             model = replace(model, mtp_layers=model.mtp_layers or 1)
         family = family_of(model.model_type)
         shapes = plain_shapes(family.rules(model) + mtp(model))
         shapes |= dict.fromkeys(family.carried(model).get(VISION, ()), (1,))  # the tower's size is not planned
+        if family is gemma4 and config.get("vision_config"):
+            shapes[f"{VISION}embed_vision.embedding_projection.weight"] = (1,)
         stored = dict(as_published(name, shape, model) for name, shape in shapes.items())
         super().__init__(folder, {name: Spec("BF16", shape) for name, shape in stored.items()}, TensorReader([]))
 

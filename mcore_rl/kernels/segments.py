@@ -67,6 +67,8 @@ class Segments:
     """All lengths are equal, and kernels get a batch axis in place of boundaries."""
     parents: tuple[int, ...] = ()
     """The earlier segment that each continues, or -1. Without it all are roots."""
+    images: tuple[tuple[int, int], ...] = ()
+    """The ranges of places whose tokens all see each other within a window."""
 
     @property
     def forks(self) -> bool:

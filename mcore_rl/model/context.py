@@ -7,7 +7,8 @@ from megatron.core.tensor_parallel import all_to_all, gather_from_sequence_paral
 from torch.distributed import ProcessGroup
 
 from mcore_rl.kernels.attention import attention
-from mcore_rl.kernels.segments import Segments
+from mcore_rl.kernels.image_attention import with_whole_images
+from mcore_rl.kernels.segments import Runs, Segments
 
 
 class HeadSplit:
@@ -56,10 +57,14 @@ def attend(
     """Attention for this rank's tokens, which are [T / ranks, heads, D] on the way in and out."""
     if (repeats := split.size() // math.gcd(split.size(), key.shape[1])) > 1:  # shards that share a KV head
         key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
-    options = scale, window, None if sinks is None else shard(sinks, split)
+    sinks = None if sinks is None else shard(sinks, split)
+
+    def mix(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, runs: Runs = None) -> torch.Tensor:
+        causal = attention(query, key, value, segments, scale, window, sinks, runs)
+        return with_whole_images(causal, query, key, value, segments, scale, window, runs)
+
     if split.copies == 1:
-        query, key, value = (to_heads(x, split) for x in (query, key, value))
-        return to_tokens(attention(query, key, value, segments, *options), split)
+        return to_tokens(mix(to_heads(query, split), to_heads(key, split), to_heads(value, split)), split)
 
     # Each rank deals its queries out in pieces. Later ones see more keys, so every other rank deals in reverse.
     group, copies, size = split.group, split.copies, len(query) // split.copies
@@ -67,7 +72,7 @@ def attend(
     starts = [rank * len(query) + size * (copies - 1 - own if rank % 2 else own) for rank in range(group.size())]
     pieces = query.unflatten(1, (split.size(), -1)).unflatten(0, (copies, size)).movedim(2, 0).flip(reverse)
     inputs = all_to_all(group, pieces.flatten(0, 2).contiguous()), to_heads(key, split), to_heads(value, split)
-    mixed = attention(*inputs, segments, *options, runs=tuple((start, start + size) for start in starts))
+    mixed = mix(*inputs, runs=tuple((start, start + size) for start in starts))
     pieces = all_to_all(group, mixed.contiguous()).unflatten(0, (split.size(), copies, size))
     return pieces.flip(reverse).movedim(0, 2).flatten(2, 3).flatten(0, 1)
 

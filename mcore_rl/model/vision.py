@@ -39,21 +39,52 @@ def _packed_attention(
     return layer.proj(output.flatten(1))
 
 
+class _GemmaTower(torch.nn.Module):
+    """Its encoder and its projection, which transformers keeps apart."""
+
+    def __init__(self, config: Any) -> None:
+        from transformers.models.gemma4.modeling_gemma4 import Gemma4MultimodalEmbedder
+
+        super().__init__()
+        self.vision_tower: Any = AutoModel.from_config(config.vision_config)
+        self.embed_vision = Gemma4MultimodalEmbedder(config.vision_config, config.text_config)
+        for name in ("std_bias", "std_scale") if config.vision_config.standardize else ():
+            # Stored among the weights, and so loaded and saved with them. Nothing trains them.
+            setattr(self.vision_tower, name, constant := torch.nn.Parameter(getattr(self.vision_tower, name)))
+            constant.register_hook(torch.zeros_like)
+
+    def forward(self, patches: tuple[torch.Tensor, torch.Tensor] | None) -> torch.Tensor:
+        config, device = self.vision_tower.config, self.vision_tower.device
+        if patches is None:
+            side = torch.arange(config.pooling_kernel_size)
+            patches = torch.zeros(1, len(side) ** 2, 3 * config.patch_size**2), torch.cartesian_prod(side, side)[None]
+        return self.embed_vision(self.vision_tower(*(tensor.to(device) for tensor in patches)).last_hidden_state)
+
+
 def build_tower(source: Source, dtype: torch.dtype, device: torch.device, recompute: bool = False) -> Any:
-    config = AutoConfig.from_pretrained(source.folder).vision_config
-    with device:
-        tower = AutoModel.from_config(config, dtype=dtype)
-    tower.patch_embed.proj.__class__ = _PatchProjection
-    if tuned(tower.pos_embed.weight) and not obstacle(device):
-        for block in tower.blocks:
-            block.attn.forward = partial(_packed_attention, block.attn)
+    config = AutoConfig.from_pretrained(source.folder)
+    if config.model_type == "gemma4":
+        config.vision_config.dtype = dtype
+        with device:
+            tower: Any = _GemmaTower(config)
+        encoder = tower.vision_tower
+        tower.embed_vision.to(dtype)
+    else:
+        with device:
+            tower = encoder = AutoModel.from_config(config.vision_config, dtype=dtype)
+        tower.patch_embed.proj.__class__ = _PatchProjection
+        if tuned(tower.pos_embed.weight) and not obstacle(device):
+            for block in tower.blocks:
+                block.attn.forward = partial(_packed_attention, block.attn)
     if recompute:
-        tower.gradient_checkpointing_enable({"use_reentrant": False})
+        encoder.gradient_checkpointing_enable({"use_reentrant": False})
     return tower.train()
 
 
 def encode(tower: Any, patches: tuple[torch.Tensor, torch.Tensor] | None) -> torch.Tensor:
     """[image tokens, hidden]. Without patches it still runs, on a blank: DDP waits for every rank's gradients."""
+    if isinstance(tower, _GemmaTower):
+        return tower(patches)
     if patches is None:
         side, width = tower.spatial_merge_size, tower.patch_embed.proj.weight[0].numel()
         patches = torch.zeros(side * side, width), torch.tensor([[1, side, side]])

@@ -14,6 +14,8 @@ from mcore_rl.toy.tokenizer import TOKEN_IDS, VOCAB_SIZE, write_tokenizer
 from mcore_rl.utils.hugging_face import config_of, model_class
 
 VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "num_position_embeddings": 16}
+GEMMA_VISION = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "position_embedding_size": 256}
+GEMMA_VISION |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16, "global_head_dim": 16}
 MARKERS = ("image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id")
 ROUTER_BIASES = ("e_score_correction_bias", "expert_bias")
 DECAY_RATES = 0.01, 16.0
@@ -122,13 +124,22 @@ def write_random_model(
 def write_toy(folder: Path, config: dict[str, Any] | None = None, **options: Any) -> Path:
     """A random model with the toy tokenizer."""
     write_tokenizer(folder)
-    write_json(folder / "preprocessor_config.json", PROCESSOR)
-    return write_random_model(folder, config or toy_config(), **options)
+    write_processor(folder, config := config or toy_config())
+    return write_random_model(folder, config, **options)
+
+
+def write_processor(folder: Path, config: dict[str, Any]) -> None:
+    gemma = {"image_processor_type": "Gemma4ImageProcessor", "max_soft_tokens": 70}
+    write_json(folder / "preprocessor_config.json", gemma if config["model_type"] == "gemma4" else PROCESSOR)
 
 
 def weight_buffers(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     """Returns the weights that transformers keeps as buffers, since no loss moves them."""
-    return {name: buffer for name, buffer in model.named_buffers() if name.endswith((*ROUTER_BIASES, "layer_scalar"))}
+    return {
+        name: buffer
+        for name, buffer in model.named_buffers()
+        if name.endswith((*ROUTER_BIASES, "layer_scalar", "std_bias", "std_scale"))
+    }
 
 
 def _as_published(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -8,7 +8,7 @@ from typing import Any
 from mcore_rl.bridges.architecture import Architecture
 from mcore_rl.bridges.families import read_architecture
 from mcore_rl.bridges.quantised import unquantised
-from mcore_rl.toy.model import MARKERS, VISION
+from mcore_rl.toy.model import GEMMA_VISION, MARKERS, VISION
 
 
 def shrink(config: dict[str, Any], layers: int = 8, experts: int = 16, vocab_size: int = 512) -> dict[str, Any]:
@@ -41,10 +41,12 @@ def shrink(config: dict[str, Any], layers: int = 8, experts: int = 16, vocab_siz
     if "mamba_d_head" in text:  # Granite derives its heads' size from the hidden size
         text["mamba_d_head"] = text["mamba_expand"] * text["hidden_size"] // text["mamba_n_heads"]
     text |= {name: text["hidden_size"] for name in ("block_dim", "conv_dim") if name in text}  # vLLM reads LFM2's
-    if not model.vision_blocks and "vision_config" in config:
+    if not (model.vision_blocks or model.post_norms) and "vision_config" in config:
         config["vision_config"] = None
-    elif "vision_config" in config:
-        config["vision_config"] |= VISION | {"out_hidden_size": text["hidden_size"]}
+    elif config.get("vision_config"):
+        config["vision_config"] |= (
+            GEMMA_VISION if model.post_norms else VISION | {"out_hidden_size": text["hidden_size"]}
+        )
         config |= {name: min(config[name], vocab_size - 1 - at) for at, name in enumerate(MARKERS) if name in config}
     return config
 

@@ -1,6 +1,6 @@
 """Toys of the families beyond Qwen's and Llama, with the keys that their published configs use."""
 
-from mcore_rl.toy.model import toy_config
+from mcore_rl.toy.model import GEMMA_VISION, toy_config
 from mcore_rl.toy.tokenizer import TOKEN_IDS
 
 COMMON = {"vocab_size": 321, "hidden_size": 64, "num_attention_heads": 8, "max_position_embeddings": 512}
@@ -85,5 +85,8 @@ FAMILIES |= {
         "tie_word_embeddings": True,
     },
 }
+GEMMA_WITH_TOWER = FAMILIES["gemma-moe"] | {"vision_config": GEMMA_VISION | {"standardize": True}}
+GEMMA_WITH_TOWER["text_config"] = GEMMA_WITH_TOWER["text_config"] | {"use_bidirectional_attention": "vision"}
+GEMMA_WITH_TOWER["image_token_id"] = TOKEN_IDS["<|image_pad|>"]
 ON_GPU_ONLY = {"qwen4": qwen4("qwen4"), "qwen4-moe": qwen4("qwen4_moe"), "flash-next": qwen4("qwen4_exp", **NGRAMS)}
 """vLLM cannot sample from these on a CPU."""

@@ -21,7 +21,7 @@ from mcore_rl.recipe import ParallelConfig, load_recipe
 from mcore_rl.recipe.layout import resolve_layout, world_size
 from mcore_rl.toy.model import toy_config, write_toy
 from mcore_rl.toy.shrinking import shrink
-from tests.support.families import COMMON, FAMILIES, ON_GPU_ONLY
+from tests.support.families import COMMON, FAMILIES, GEMMA_WITH_TOWER, ON_GPU_ONLY
 
 SHARED = Path(__file__).parents[3] / "shared" / "data"
 TOLERANCE = 5e-4
@@ -36,6 +36,7 @@ SMALL = SIZES | {"num_hidden_layers": 4, "num_key_value_heads": 2, "intermediate
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 CONFIGS = {
     "dense": toy_config(**DENSE),
+    "gemma-tower": GEMMA_WITH_TOWER,
     "moe": toy_config(moe=True, tied=False, **MOE),
     "short": toy_config(**DENSE | {"num_hidden_layers": 4}),
     "short-moe": toy_config(moe=True, **MOE | {"num_hidden_layers": 4, "num_experts": 4}),

@@ -1,10 +1,14 @@
 """`parallel.fsdp`."""
 
+from copy import deepcopy
+
 import numpy as np
 import pytest
 import torch
 
-from tests.support.models import arrays, assert_close, on_ranks
+from mcore_rl.toy.model import write_toy
+from mcore_rl.toy.shrinking import choose_every_expert
+from tests.support.models import CONFIGS, arrays, assert_close, on_ranks
 from tests.support.ranks import build, one_pass, scores_of_reference
 from tests.support.reference import SAMPLES, expected_pass
 
@@ -85,8 +89,9 @@ def trained(recipe, steps, load=None, save=None):
         ),
     ],
 )
-def test_it_trains_as_one_rank_does_and_shares_checkpoints_with_other_layouts(toys, tmp_path, model, settings):
-    folder, common = toys(model), f"{settings} train.lr=1e-2 train.eps=1e-3"
+def test_it_trains_as_one_rank_does_and_shares_checkpoints_with_other_layouts(tmp_path, model, settings):
+    choose_every_expert(config := deepcopy(CONFIGS[model]))  # over several steps, some router meets a tie
+    folder, common = write_toy(tmp_path / "toy", config, noisy=True), f"{settings} train.lr=1e-2 train.eps=1e-3"
     expected = on_ranks(trained, folder, common, 3)
     on_ranks(trained, folder, f"{common} dp=3 fsdp=true", 1, None, tmp_path / "first")
     on_ranks(trained, folder, f"{common} tp=2", 1, tmp_path / "first/checkpoint", tmp_path / "second")

@@ -19,7 +19,7 @@ from mcore_rl.data.formats.messages import PLACEHOLDER, reasoning_of
 from mcore_rl.data.formats.nulls import without_nulls
 from mcore_rl.data.formats.preferences import read_answers
 from mcore_rl.data.formats.reading import Reading
-from mcore_rl.data.images import PAD, ImageReader, check_count, expand, keep, lift_images
+from mcore_rl.data.images import ImageReader, check_count, expand, keep, lift_images
 from mcore_rl.data.io.parsing import RawRow, parse_row
 from mcore_rl.data.problems import OVERLONG, BadRow
 from mcore_rl.data.renderer import Renderer
@@ -223,7 +223,7 @@ class Encoder:
 
     def _for_template(self, chat: Chat) -> tuple[Chat, Renderer]:
         if self._images or any(PLACEHOLDER in message["content"] for message in chat.messages):
-            check_count(chat.messages, self._images)
+            check_count(chat.messages, self._images, self.renderer.image_token)
         renderer, messages = self.renderer.with_options(chat.chat_template_kwargs), []
         for message in map(renderer.dialect.with_reasoning_apart, chat.messages):
             while message["role"] == "assistant" and (text := message["content"].rstrip()).endswith(
@@ -244,7 +244,8 @@ class Encoder:
         sample = shown.sample(self.renderer)
         row.cut_tokens += (len(rendering.text) - len(shown.text)) * len(sample) // len(shown.text)  # an estimate
         if self._images:
-            sample = expand(sample, self.renderer.encode(PAD).ids[0], [image for image, _ in self._images])
+            token = self.renderer.encode(self.renderer.image_token).ids[0]
+            sample = expand(sample, token, [image for image, _ in self._images])
         return sample
 
     def _cut(self, sample: Sample, row: EncodedRow) -> Sample:

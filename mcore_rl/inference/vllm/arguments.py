@@ -38,6 +38,8 @@ def check_model(spec: EngineSpec) -> None:
     model = spec.source.model
     if model.short_conv and not model.tied_head:
         raise UserError("vLLM always ties LFM2's head to its embedding, but this model has a head of its own.")
+    if spec.vision and spec.family == "gemma4":
+        raise UserError("Gemma 4 is not sampled from with images. It takes them in sft and dpo.")
     if model.streams and not model.moe:
         raise UserError("vLLM has no dense Qwen4, so this model can be trained only with sft and dpo.")
     if model.streams and not spec.on_gpu:

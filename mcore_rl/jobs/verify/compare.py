@@ -58,7 +58,7 @@ def fork(sample: Sample, length: int, rest: Sample) -> Sample:
 def with_images(samples: list[Sample], reader: ImageReader, token: int, seed: int = 0) -> list[Sample]:
     """Every other sample that is long enough gets images of noise, the first two."""
     random = np.random.default_rng(seed)
-    least = math.ceil((reader.processor.size["shortest_edge"] / 32**2) ** 0.5)
+    least = math.ceil(((reader.processor.size or {}).get("shortest_edge", 1) / 32**2) ** 0.5)
     for number, sample in enumerate(samples):
         sample.tokens[sample.tokens == token] = 0
         if number % 2 == 0 and len(sample) > 30:

@@ -17,7 +17,7 @@ from mcore_rl.toy.model import split_experts, weight_buffers
 from mcore_rl.toy.shrinking import keep_layers
 from mcore_rl.utils.hugging_face import config_of, model_class, quiet_transformers
 
-CARRIED = re.compile(r"\.(visual|ple_embedding|(vision|audio)_tower|embed_(vision|audio))\.")
+CARRIED = re.compile(r"\.(visual|ple_embedding|audio_tower|embed_audio)\.")
 
 
 def load_reference(folder: Path, dtype: torch.dtype = torch.float32, layers: int | None = None) -> Any:
@@ -64,9 +64,13 @@ def reference_logits(model: Any, sample: Sample) -> torch.Tensor:
     seen: dict[str, torch.Tensor] = {}
     if sample.images:
         processor = quiet_transformers().AutoImageProcessor.from_pretrained(model.name_or_path)
-        sizes = [(one.columns * 32, one.rows * 32) for one in sample.images]
-        images = [open_image(one.source).resize(size) for one, size in zip(sample.images, sizes, strict=True)]
-        seen = dict(processor(images=images, do_resize=False, return_tensors="pt").to(model.device))
+        images = [open_image(one.source) for one in sample.images]
+        if not (is_gemma := model.config.model_type == "gemma4"):
+            images = [
+                own.resize((one.columns * 32, one.rows * 32)) for own, one in zip(images, sample.images, strict=True)
+            ]
+        seen = dict(processor(images=images, do_resize=is_gemma, return_tensors="pt").to(model.device))
+        seen.pop("num_soft_tokens_per_image", None)
         seen["mm_token_type_ids"] = (tokens == model.config.image_token_id).long()[None]
     return model(tokens[None], use_cache=False, **seen).logits[0, :-1][sample.loss_mask[1:].tolist()].float()
 
@@ -90,6 +94,7 @@ def plain_tensors(model: Any, gradients: bool = False, vision: bool = False) -> 
     """The text model's weights, or their gradients, under the names that `Trainer.export_weights` uses."""
     tensors: dict[str, torch.Tensor] = {}
     for name, weight in (dict(model.named_parameters()) | weight_buffers(model)).items():
+        name = re.sub(r"\.(?=(vision_tower|embed_vision)\.)", ".visual.", name)
         if not CARRIED.search(name) or (vision and ".visual." in name):
             values = (
                 weight.detach() if not gradients else torch.zeros_like(weight) if weight.grad is None else weight.grad

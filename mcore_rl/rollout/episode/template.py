@@ -11,7 +11,7 @@ import numpy as np
 from mcore_rl.data.encoding.long_text import overflow
 from mcore_rl.data.encoding.marks import HARMONY
 from mcore_rl.data.formats.messages import Message
-from mcore_rl.data.images import PAD, expand
+from mcore_rl.data.images import expand
 from mcore_rl.data.problems import OVERLONG, BadRow
 from mcore_rl.data.renderer import Renderer, Tools
 from mcore_rl.data.sample import ImageSpan, Sample
@@ -91,7 +91,7 @@ class Template:
 
     @property
     def _pad(self) -> int:
-        return self.renderer.encode(PAD).ids[0]
+        return self.renderer.encode(self.renderer.image_token).ids[0]
 
     def _tokenised(self, text: str, images: Sequence[ImageSpan]) -> Transcript:
         if overflow(text, self.renderer, self.limit):

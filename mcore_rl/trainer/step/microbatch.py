@@ -79,6 +79,7 @@ class Batcher:
         pieces = parallel.cp // math.gcd(parallel.cp, model.attention.heads // parallel.tp)  # see `context.attend`
         self.multiple = multiple * parallel.cp * math.lcm(pieces, parallel.tp if parallel.sp else 1)
         self.ngram_tables: dict[int, NgramTable] = {}
+        self.sees_whole_images = False
         self.rotary = Rotations(model, device)
         self.attention_ratio = attention_ratio(model)
 
@@ -142,13 +143,16 @@ class Batcher:
         tokens, positions = np.zeros(total, np.int64), np.zeros((3, total), np.int64)
         predictors, targets, numbers = ([np.zeros(0, np.int64)] for _ in range(3))
         images: dict[int, ImageSpan] = {}
+        has_grids = not self.model.post_norms  # Gemma numbers an image's tokens like any others
         for sample, path, first in zip(samples, paths, firsts, strict=True):
-            tokens[path], positions[:, path] = sample.tokens, sample.positions()
+            tokens[path], positions[:, path] = sample.tokens, sample.positions() if has_grids else np.arange(len(path))
             predictors.append(path[:-1][sample.loss_mask[1:]])
             targets.append(sample.tokens[sample.loss_mask] if sample.labels is None else sample.labels)
             numbers.append(first + np.arange(sample.num_targets))
             images |= {path[one.start]: replace(one, start=int(path[one.start])) for one in sample.images}
 
+        if images and self.sees_whole_images:
+            segments = replace(segments, images=tuple((one.start, one.start + one.size) for one in images.values()))
         angles, ngrams = self.rotary(to_device(positions, self.device)), self._ngrams(tokens, segments)
         balance = self._balance(segments, paths, token_weight) if token_weight else None
         routes = self._routes(samples, paths, total)

@@ -39,7 +39,8 @@ class Passes:
         multiple = 16 if recipe.model.fp8 and recipe.model.backend == "te" else 1
         sizes = recipe.train.tokens_per_microbatch, padded, trainer.device, multiple
         self.batcher = Batcher(trainer.model, trainer.parallel, *sizes, recipe.train)
-        self.batcher.ngram_tables = trainer.source.ngram_tables
+        self.batcher.ngram_tables, text = trainer.source.ngram_tables, trainer.source.config.get("text_config", {})
+        self.batcher.sees_whole_images = text.get("use_bidirectional_attention") == "vision"
         self._add_up, self._recomputation = NamedSums(), None
         if recompute.is_ours(recipe):
             resolved = replace(recipe, parallel=trainer.parallel)
