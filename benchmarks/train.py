@@ -65,9 +65,12 @@ def run(case: Case) -> dict[str, Any]:
     return {"title": case.title, "device": device, "libraries": libraries, "contenders": rows}
 
 
+def record(path: Path, name: str, result: dict[str, Any]) -> None:
+    path.write_text(json.dumps(json.loads(path.read_text()) | {name: result}, indent=1) + "\n")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", choices=CASES, metavar="CASE", help=", ".join(CASES))
     for name in parser.parse_args().cases or CASES:
-        results = json.loads(RESULTS.read_text()) | {name: run(CASES[name])}
-        RESULTS.write_text(json.dumps(results, indent=1) + "\n")
+        record(RESULTS, name, run(CASES[name]))

@@ -1,4 +1,4 @@
-"""Makes the README's chart, and the table in performance.md, from the benchmark's results: python docs/speed.py"""
+"""Makes the README's chart, and the tables in performance.md, from the benchmarks' results: python docs/speed.py"""
 
 import json
 import re
@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 FOLDER = Path(__file__).parent
-RESULTS = json.loads((FOLDER.parent / "benchmarks/results/training.json").read_text())
-MARK = "<!-- Generated from benchmarks/results/training.json by: python docs/speed.py -->"
+RESULTS, SAMPLING = (
+    json.loads((FOLDER.parent / f"benchmarks/results/{name}.json").read_text()) for name in ("training", "sampling")
+)
 PEAK_TFLOPS = 989
 LEFT, SCALE, ROW = 540, 110, 24
 
@@ -24,12 +25,44 @@ def leads(case: dict[str, Any]) -> dict[str, tuple[str, float]]:
     return found
 
 
-def with_table(page: str) -> str:
+def lead_in_time(case: dict[str, Any]) -> dict[str, float]:
+    """Returns the fastest peer's seconds over ours, by that peer, or nothing if no peer ran."""
+    seconds = {label: row["seconds"] for label, row in case["contenders"].items()}
+    ours = seconds.pop("ours")
+    return {peer: seconds[peer] / ours for peer in sorted(seconds, key=seconds.__getitem__)[:1]}
+
+
+def with_tables(page: str) -> str:
+    for name, lines in (("training", training_table()), ("sampling", sampling_table(SAMPLING))):
+        mark = f"<!-- Generated from benchmarks/results/{name}.json by: python docs/speed.py -->"
+        page = re.sub(f"(?s){mark}.*?<!-- End -->", "\n".join([mark, "", *lines, "", "<!-- End -->"]), page)
+    return page
+
+
+def setups(results: dict[str, Any]) -> list[str]:
+    cases: dict[str, list[str]] = {}
+    for name, case in results.items():
+        cases.setdefault(f"{case['device']}, with {case['libraries']}", []).append(f"`{name}`")
+    return [f"{', '.join(names) if len(cases) > 1 else 'All'} ran on an {setup}." for setup, names in cases.items()]
+
+
+def sampling_table(results: dict[str, Any]) -> list[str]:
+    if not results:
+        return ["**These have not been timed on vLLM 0.36,** so we claim no lead in them."]
+    lines = ["| Case | Contender | Seconds | Ratio | GPU busy |", "|---" * 5 + "|"]
+    for name, case in results.items():
+        for label, row in case["contenders"].items():
+            ratio = "".join(f"{one:.2f}" for one in lead_in_time(case).values())
+            title, ratio = (f"`{name}`: {case['title']}", ratio) if label == "ours" else ("", "")
+            busy = f"{row['gpu_busy']:.0%}" if "gpu_busy" in row else ""
+            lines.append(f"| {title} | {label} | {row['seconds']:.1f} | {ratio} | {busy} |")
+    return [*lines, "", *setups(results)]
+
+
+def training_table() -> list[str]:
     lines = ["| Case | Contender | Tokens/s | Ratio | Spread | MFU | With the optimizer | Activations, GiB |"]
     lines.append("|---" * 8 + "|")
-    setups: dict[str, list[str]] = {}
     for name, case in RESULTS.items():
-        setups.setdefault(f"{case['device']}, with {case['libraries']}", []).append(f"`{name}`")
         for place, (label, row) in enumerate(case["contenders"].items()):
             cells = [
                 "" if place else f"`{name}`: {case['title']}",
@@ -42,14 +75,15 @@ def with_table(page: str) -> str:
                 f"{row['activations_gib']:.1f}",
             ]
             lines.append(f"| {' | '.join(cells)} |")
-    ran = [f"{', '.join(names) if len(setups) > 1 else 'All'} ran on an {setup}." for setup, names in setups.items()]
-    return re.sub(f"(?s){MARK}.*?<!-- End -->", "\n".join([MARK, "", *lines, "", *ran, "", "<!-- End -->"]), page)
+    return [*lines, "", *setups(RESULTS)]
 
 
 def chart() -> str:
     bars = [
         (f"{case['title']}, against {peer}", ratio) for case in RESULTS.values() for peer, ratio in leads(case).values()
     ]
+    for case in (case for case in SAMPLING.values() if case["fair"]):
+        bars += [(f"{case['title']}, against {peer}", ratio) for peer, ratio in lead_in_time(case).items()]
     height, parts = ROW * len(bars) + 34, []
     for place, (label, ratio) in enumerate(bars):
         y = ROW * place + 6
@@ -70,4 +104,4 @@ def chart() -> str:
 
 if __name__ == "__main__":
     (FOLDER / "speed.svg").write_text(chart())
-    (page := FOLDER / "performance.md").write_text(with_table(page.read_text("utf-8")), "utf-8")
+    (page := FOLDER / "performance.md").write_text(with_tables(page.read_text("utf-8")), "utf-8")

@@ -36,9 +36,10 @@ def with_whole_images(
     queries = query.index_select(0, rows).split([len(image.queries) for image in images])
     group, lengths = query.shape[1] // key.shape[1], [len(image.keys) for image in images]
     keys, values = (x.index_select(0, places).repeat_interleave(group, 1).split(lengths) for x in (key, value))
+    heads_first = ([x.transpose(0, 1)[None] for x in parts] for parts in (queries, keys, values))
     outputs = [
-        F.scaled_dot_product_attention(*(x.transpose(0, 1)[None] for x in inputs), image.mask, scale=scale)[0]
-        for image, *inputs in zip(images, queries, keys, values, strict=True)
+        F.scaled_dot_product_attention(q, k, v, image.mask, scale=scale)[0]
+        for image, q, k, v in zip(images, *heads_first, strict=True)
     ]
     return causal.index_copy(0, rows, torch.cat(outputs, 1).transpose(0, 1))
 

@@ -125,10 +125,13 @@ def test_a_pages_commands_recipes_and_links_are_valid(page, tmp_path):
 
 def test_the_chart_and_the_table_have_the_benchmarks_results():
     speed, page = runpy.run_path(str(ROOT / "docs/speed.py")), (ROOT / "docs/performance.md").read_text()
-    assert (ROOT / "docs/speed.svg").read_text() == speed["chart"]() and page == speed["with_table"](page)
+    assert (ROOT / "docs/speed.svg").read_text() == speed["chart"]() and page == speed["with_tables"](page)
     rates = {"ours": 3, "ours in FP8": 8, "slow peer": 1, "fast peer": 2}
     case = {"contenders": {label: {"tokens_per_s": rate} for label, rate in rates.items()}}
     assert speed["leads"](case) == {"ours": ("fast peer", 1.5)}
+    timed = {"contenders": {label: {"seconds": one} for label, one in {"ours": 2, "slow": 9, "fast": 3}.items()}}
+    table = speed["sampling_table"]({"x": timed | dict.fromkeys(("title", "device", "libraries"), "T")})
+    assert table[2:4] == ["| `x`: T | ours | 2.0 | 1.50 |  |", "|  | slow | 9.0 |  |  |"]
 
 
 @pytest.mark.full
