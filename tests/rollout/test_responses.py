@@ -1,18 +1,25 @@
 """The Responses API, prefills, and answers of a given form, through the official clients."""
 
 import json
+import re
 from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
 
 import anthropic
 import jsonschema
 import openai
 import pytest
+import trl
 
-from mcore_rl import Sampler
+from mcore_rl import Renderer, Sampler
 from mcore_rl.inference.engine import Sampling
 from mcore_rl.recipe import load_recipe
 from mcore_rl.rollout.task import Task
+from mcore_rl.toy.model import write_toy
+from mcore_rl.toy.tokenizer import write_tokenizer
 from tests.data.helpers import assistant, user, write_jsonl
+from tests.support.families import FAMILIES
 from tests.support.scripted import ACTING, AGENTS, CALL, assert_trained_as_sampled
 from tests.support.user_agents import TOOLS
 
@@ -136,11 +143,50 @@ def test_the_reasoning_before_a_constrained_answer_is_trained_and_the_answer_is_
     assert (episode.reward, episode.constrained_tokens) == (1, len(asked[1].tokens))
 
 
+@pytest.fixture(scope="module")
+def gpt_oss(tmp_path_factory):
+    """A toy with the published template, and its control tokens."""
+    from transformers import AutoTokenizer
+
+    write_tokenizer(folder := tmp_path_factory.mktemp("gpt-oss"))
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.chat_template = (Path(trl.__file__).with_name("chat_templates") / "gptoss.jinja").read_text()
+    tokenizer.add_tokens(re.findall(r"<\|\w+\|>", tokenizer.chat_template), special_tokens=True)
+    config = FAMILIES["gpt-oss"] | {"max_position_embeddings": 8192}
+    config["rope_scaling"] = config["rope_scaling"] | {"original_max_position_embeddings": 1024}
+    write_toy(folder, config, noisy=True)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("thought", ["<|channel|>analysis<|message|>Hm.<|end|>", ""])
+def test_gpt_oss_reasons_freely_if_it_chooses_to_and_then_follows_the_schema(scripted, gpt_oss, thought):
+    from xgrammar import Grammar
+    from xgrammar.testing import _is_grammar_accept_string
+
+    renderer = Renderer.load(gpt_oss, load_recipe().data)
+    answer = "<|start|>assistant" * bool(thought) + '<|channel|>final<|message|>{"sure": true}'
+
+    def script(context):
+        said = context.rpartition("<|start|>assistant")[2]
+        return re.findall(r"<\|\w+\|>|.", (thought + answer).removeprefix(said))
+
+    (episode,), asked = scripted(
+        lambda given: json.loads(chat(given, response_format=FORM).content)["sure"], script=script, renderer=renderer
+    )
+    trained = "".join(renderer.decode(one.tokens[one.loss_mask], keep_special=True) for one in episode.samples)
+    assert (trained, episode.reward, episode.constrained_tokens) == (thought, 1, len(asked[-1].tokens))
+    grammar = Grammar.from_structural_tag(asked[-1].sampling.constraint["structural_tag"])
+    accepts = partial(_is_grammar_accept_string, grammar)
+    assert accepts(answer) and not accepts(answer.replace("true", "1")) and not accepts('{"sure": true}')
+
+
 @pytest.mark.full
-def test_real_vllm_follows_a_schema_and_a_forced_tool(toys, tmp_path):
+@pytest.mark.parametrize("family", ["Qwen3.5", "gpt-oss"])
+def test_real_vllm_follows_a_schema_and_a_forced_tool(toys, gpt_oss, tmp_path, family):
     (tmp_path / "acting.py").write_text("from tests.support.scripted import acting")
     settings = [
-        f"model.path={toys('short')}",
+        f"model.path={gpt_oss if family == 'gpt-oss' else toys('short')}",
         f"rollout.agent={tmp_path}/acting.py:acting",
         f"data.cache_dir={tmp_path}",
     ]
@@ -151,7 +197,7 @@ def test_real_vllm_follows_a_schema_and_a_forced_tool(toys, tmp_path):
         "required": ["way"],
     }
     tools = [
-        {"type": "function", "function": {"name": name, "parameters": parameters, "strict": True}}
+        {"type": "function", "function": {"name": name, "description": name, "parameters": parameters, "strict": True}}
         for name in ("go", "look")
     ]
 

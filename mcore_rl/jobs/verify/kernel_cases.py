@@ -314,7 +314,7 @@ GROUPS = {
     "attention": [*attention_cases()],
     "layers": [
         *mamba_cases(),
-        *sorted(layer_cases(), key=lambda case: case.kernel),
+        *layer_cases(),
         *mlp_cases(),
         *expert_cases(),
         *head_cases(),

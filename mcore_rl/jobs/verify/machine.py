@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
-from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -57,8 +56,8 @@ class Row(NamedTuple):
 
 
 def check_kernels(group: str, _: Path) -> Iterator[Row]:
-    for kernel, own in groupby(GROUPS[group], lambda case: case.kernel):
-        cases, name = list(own), f"kernel: {kernel}"
+    for kernel in dict.fromkeys(case.kernel for case in GROUPS[group]):
+        cases, name = [case for case in GROUPS[group] if case.kernel == kernel], f"kernel: {kernel}"
         if not gpu_count() or (cases[0].hopper and torch.cuda.get_device_capability() != (9, 0)):
             yield Row(name, None, "not used on this GPU" if gpu_count() else "needs a GPU")
             continue

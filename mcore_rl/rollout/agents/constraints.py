@@ -10,17 +10,18 @@ from vllm.tool_parsers.structural_tag_registry import limit_to_single_tool_call
 from vllm.v1.structured_output.backend_xgrammar import validate_xgrammar_grammar
 
 from mcore_rl.rollout.agents.exchange import Refusal, Request
+from mcore_rl.rollout.episode import harmony
 from mcore_rl.rollout.episode.parser import HarmonyParser, TurnParser
 
 
 def constraint_of(request: Request, parser: TurnParser) -> dict[str, Any] | None:
     """Returns the arguments of vLLM's `StructuredOutputsParams`. A grammar that it cannot compile is refused."""
-    if isinstance(parser, HarmonyParser) and (request.forced_tool or request.schema is not None):
-        raise Refusal("A schema or a forced tool_choice does not work with gpt-oss's channels. Leave it out.")
-    if request.forced_tool:
-        constraint = {"structural_tag": json.dumps(_calls(request, request.forced_tool, parser).model_dump())}
-    elif request.schema is None:
+    if not request.forced_tool and request.schema is None:
         return None
+    if isinstance(parser, HarmonyParser):
+        constraint = harmony.constraint_for(_callable(request), None if request.forced_tool else request.schema)
+    elif request.forced_tool:
+        constraint = {"structural_tag": json.dumps(_calls(request, request.forced_tool, parser).model_dump())}
     elif request.tools and request.reads_calls:  # the model may still call a tool on the way to its answer
         answer = {"type": "json_schema", "json_schema": request.schema}
         either = {"type": "or", "elements": [_calls(request, "required", parser).model_dump()["format"], answer]}
@@ -32,6 +33,13 @@ def constraint_of(request: Request, parser: TurnParser) -> dict[str, Any] | None
     except Exception as error:
         raise Refusal(f"The engine cannot follow this schema: {str(error)[:500]}") from None
     return constraint
+
+
+def _callable(request: Request) -> list[Any]:
+    tools = request.tools if request.tools and request.reads_calls else []
+    if not isinstance(request.forced_tool, dict):
+        return tools
+    return [tool for tool in tools if tool["function"]["name"] == request.forced_tool["function"]["name"]]
 
 
 def _calls(request: Request, choice: Any, parser: TurnParser) -> Any:

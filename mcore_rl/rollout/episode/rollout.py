@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
+from mcore_rl.data.encoding.marks import HARMONY
 from mcore_rl.data.episode import Episode
 from mcore_rl.data.formats.messages import Message
 from mcore_rl.data.images import ImageReader
@@ -19,6 +20,7 @@ from mcore_rl.inference.pool import Engines
 from mcore_rl.inference.stops import StopTexts
 from mcore_rl.recipe import RolloutConfig
 from mcore_rl.rewards.scorer import Response
+from mcore_rl.rollout.episode import harmony
 from mcore_rl.rollout.episode.template import Template, opens_reasoning
 from mcore_rl.rollout.episode.transcript import Transcript
 from mcore_rl.rollout.failures import Failed, is_outage
@@ -97,10 +99,19 @@ class Rollout(ABC):
             found = stops and stops.first(completion.content.tolist(), decode)
             return completion.ending_at(*found) if found else completion
 
-        if not (constraint and opens_reasoning(renderer, tokens)):
+        async def until(text: str, before: list[int], most: int) -> Completion:
+            return await sample(tokens + before, most, StopTexts((text,), renderer.folder, renderer.trusts_remote_code))
+
+        marks, opening = renderer.dialect.marks, None
+        if constraint and marks is HARMONY:  # gpt-oss opens its reasoning itself, if it has any
+            header = await until(harmony.BODY, [], min(most, len(marks.opening)))
+            if renderer.decode(header.tokens, keep_special=True) == marks.opening and len(header.tokens) < most:
+                opening, constraint = header, harmony.after_reasoning(constraint)
+        if not (constraint and (opening or opens_reasoning(renderer, tokens))):
             return await sample(tokens, most, stops, constraint=constraint)
-        closing = renderer.dialect.marks.closing
-        thought = await sample(tokens, most, StopTexts((closing,), renderer.folder, renderer.trusts_remote_code))
+        opened = opening.tokens.tolist() if opening else []
+        thought = await until(marks.closing, opened, most - len(opened))
+        thought = opening.followed_by(thought) if opening else thought
         if not thought.stop_text or len(thought.tokens) == most:  # it has ended without an answer
             return replace(thought, truncated=True, stop_text=None)
         left = most - len(thought.tokens)
