@@ -60,6 +60,13 @@ def fitted(
     batch = longest * recipe.train.batch_size * (recipe.rollout.n if spec else 1)
     checks = DryRun(inputs.source, cluster, spec is not None, engine)
     planner = Planner(inputs.source.model, cluster, longest, HEADROOM, teacher_models(recipe), batch)
+    return chosen_or_refused(planner, checks, recipe, stored, strictly)
+
+
+def chosen_or_refused(
+    planner: Planner, checks: DryRun, recipe: Recipe, stored: dict[str, Any] | None = None, strictly: bool = False
+) -> Recipe:
+    cluster = planner.cluster
     if chosen := choose(planner, checks, recipe, stored):
         return chosen
     if strictly:
@@ -69,7 +76,7 @@ def fitted(
     larger = replace(cluster, gpu_bytes=cluster.gpu_bytes * DOUBT, host_bytes=(cluster.host_bytes or 0) * DOUBT or None)
     chosen = choose(replace(exact, cluster=larger), checks, recipe)
     frugal = chosen or recipe.unless_set({"train.recompute": "full", "train.optimizer_on_host": True})
-    spec = engine(frugal)
+    spec = checks.engine(frugal)
     found = " ".join(
         exact.plan(checks.layout(frugal), estimate_engine(spec, cluster.gpu_bytes) if spec else None).problems
     )

@@ -14,11 +14,11 @@ from mcore_rl.bridges.mixers import MIXERS
 from mcore_rl.inference.engine import EngineSpec
 from mcore_rl.inference.layout import stages, working_bytes
 from mcore_rl.inference.sglang.memory import SPARE_TOKENS, budget
-from mcore_rl.inference.vllm.arguments import engine_arguments
+from mcore_rl.inference.vllm.arguments import ADAPTERS_AT_ONCE, engine_arguments
 from mcore_rl.inference.vllm.drafts.arguments import most_verified
 from mcore_rl.inference.vllm.pages import page_of
 from mcore_rl.planning.memory import GIB
-from mcore_rl.planning.parameters import served_parameters
+from mcore_rl.planning.parameters import adapter_parameters, served_parameters
 
 
 @dataclass
@@ -119,6 +119,9 @@ def _vllm(spec: EngineSpec, gpu_bytes: float) -> EngineEstimate:
         for kind, size in served_parameters(model, bool(drafts)).items():
             if kind.place in own or (embeds and kind.place == "embedding") or (last and kind.place == "end"):
                 weights += size / (tp if kind.split else 1)
+        if spec.adapter_rank:  # TP divides one of each pair of factors
+            share = len(layers) / len(model.mixers) * (1 + 1 / tp) / 2
+            weights += ADAPTERS_AT_ONCE * adapter_parameters(model, spec.adapter_rank) * share
         left = arguments["gpu_memory_utilization"] * gpu_bytes - 2 * weights - working
         cache = arguments.get("kv_cache_memory_bytes") or max(0, left)
         pages = max(sum(layer in own for layer in group) for group in kv_groups + state_groups)

@@ -10,6 +10,7 @@ from mcore_rl.bridges.architecture import Architecture, Block
 from mcore_rl.bridges.families import family_of
 from mcore_rl.bridges.families.blocks import mtp, value_head
 from mcore_rl.bridges.fp8_base import matrices
+from mcore_rl.bridges.lora import Lora
 from mcore_rl.model.lora_choice import adapters_for
 from mcore_rl.recipe import Recipe
 from mcore_rl.recipe.schema import LoraConfig
@@ -35,6 +36,14 @@ def trained_parameters(recipe: Recipe, model: Architecture) -> Counter[Kind]:
 def served_parameters(model: Architecture, drafts: bool) -> Counter[Kind]:
     """Counts those of an engine, with the MTP head if it drafts."""
     return _count(model, (0, None, None, "bfloat16"), drafts, False)
+
+
+@cache
+def adapter_parameters(model: Architecture, rank: int) -> int:
+    """Counts those of an adapter on all that can have one, for which vLLM makes room whatever the targets."""
+    rules = family_of(model.model_type).rules(model)
+    everything = Lora.new(rules, rank, None, [*Lora.new(rules, rank, None, None).targets, "lm_head"])
+    return sum(math.prod(rule.shard_shape(1)) * (rule.experts or 1) for rule in everything.rules)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Checking a recipe for the server, starting its trainer and engines, and serving until a signal comes."""
+"""Starting the server's trainer and engines, and serving until a signal comes."""
 
 import asyncio
 import json
@@ -18,44 +18,31 @@ from mcore_rl.bridges.locate import model_folder, read_json
 from mcore_rl.bridges.lora import Lora
 from mcore_rl.bridges.source import Source
 from mcore_rl.distributed.ray import cluster
-from mcore_rl.distributed.ray.placement import count_engines, place, trainer_gpus
+from mcore_rl.distributed.ray.placement import place
 from mcore_rl.distributed.shutdown import handling_signals
 from mcore_rl.errors import UserError
-from mcore_rl.inference.engine import EngineSpec, most_positions
-from mcore_rl.inference.engines import ENGINES, require_startable
+from mcore_rl.inference.engines import require_startable
 from mcore_rl.inference.pool import EnginePool
 from mcore_rl.inference.transfer.files import FileWeights
+from mcore_rl.jobs.preflight import local_cluster
 from mcore_rl.jobs.prepare import load_renderer
 from mcore_rl.jobs.serve.agreement import check_adapters
 from mcore_rl.jobs.serve.api import make_app
 from mcore_rl.jobs.serve.sampling import Samplers
 from mcore_rl.jobs.serve.service import Service
+from mcore_rl.jobs.serve.settings import check_keys, for_serving
 from mcore_rl.jobs.serve.store import Store
 from mcore_rl.jobs.serve.training import Training
 from mcore_rl.jobs.serve.wire import Bounds
-from mcore_rl.model.lora_choice import choose_lora
 from mcore_rl.recipe import Recipe, require
 from mcore_rl.recipe.layout import world_size
 from mcore_rl.run.folder import folder_of, replace_file
-from mcore_rl.run.inputs import checked_for_training
 from mcore_rl.trainer.remote import RemoteTrainer
 from mcore_rl.trainer.tenants import TenantRank
 from mcore_rl.utils.logs import announced, log
 from mcore_rl.utils.processes import reaping
 
 KEY, MARKER = "MCORE_RL_API_KEY", "server.json"
-FIXED = {
-    "lora.path": None,
-    "lora.alpha": None,
-    "parallel.fsdp": False,
-    "train.optimizer": "adamw",
-    "train.optimizer_on_host": False,
-    "train.mtp_loss": 0,
-    "train.init_from": None,
-    "rollout.engine": "vllm",
-    "rollout.draft_tokens": 0,
-    "algorithm.router_replay": False,
-}
 
 
 def run_serve(recipe: Recipe, host: str, port: int, names: Sequence[str]) -> None:
@@ -65,7 +52,12 @@ def run_serve(recipe: Recipe, host: str, port: int, names: Sequence[str]) -> Non
     key = given or f"tml-{secrets.token_urlsafe(24)}"
     with handling_signals() as shutdown, reaping(), ExitStack() as stack:
         gpus = cluster.count_gpus(recipe.ray.address, stack)
-        recipe, source, lora, spec = _checked(recipe, gpus)
+        require(recipe, "model.path", "output")
+        check_keys(recipe)
+        source = open_model(recipe.model.path)
+        recipe, lora, spec = for_serving(recipe, source, gpus, local_cluster(gpus, samples=True))
+        require_startable(spec)
+        source.verify()
         renderer, listener = load_renderer(recipe, source), stack.enter_context(_listen(host, port))
         store = _open_store(recipe, source, lora, stack)
         loop = cluster.start(recipe.ray.address, gpus, stack)
@@ -98,33 +90,6 @@ def run_serve(recipe: Recipe, host: str, port: int, names: Sequence[str]) -> Non
         shutdown.on_request(loop.interrupt)
         shutdown.wait_for_save()
         loop.wait_unless_interrupted(serve())
-
-
-def _checked(recipe: Recipe, gpus: int) -> tuple[Recipe, Source, Lora, EngineSpec]:
-    require(recipe, "model.path", "output")
-    for name, value in FIXED.items():
-        if recipe.get(name) != value:
-            raise UserError(f"serve does not take {name}. Leave it out.")
-    ENGINES["vllm"].check_settings(recipe.rollout)
-    source = open_model(recipe.model.path)
-    head = [] if source.model.short_conv else ["lm_head"]  # vLLM always ties LFM2's
-    targets = recipe.lora.targets or [*Lora.new(source.rules, 1, None, None).targets, *head]
-    recipe = recipe.with_values(
-        {"lora.rank": recipe.lora.rank or 32, "lora.targets": targets, "parallel.overlap": False}
-    )
-    recipe = checked_for_training(
-        recipe.unless_set({"train.recompute": "auto" if recipe.model.backend == "native" else "full"}),
-        source,
-        trainer_gpus(recipe.rollout, gpus),
-    )
-    count_engines(recipe.rollout, world_size(recipe.parallel), gpus > 0)
-    lora, longest = choose_lora(recipe.lora, source), recipe.data.max_length + recipe.rollout.max_new_tokens
-    assert lora is not None
-    spec = EngineSpec.of(recipe, source, min(longest, most_positions(source, longest)), gpus > 0, False, sleeps=False)
-    spec.serve_adapters(lora.rank)
-    require_startable(spec)
-    source.verify()
-    return recipe, source, lora, spec
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -14,7 +14,15 @@ import pytest
 import tinker
 
 from mcore_rl.cli import main
+from mcore_rl.errors import UserError
+from mcore_rl.jobs.dry_run import ConfigSource
 from mcore_rl.jobs.serve.fair import Fair
+from mcore_rl.jobs.serve.settings import for_serving
+from mcore_rl.planning.engine import estimate_engine
+from mcore_rl.planning.memory import GIB
+from mcore_rl.planning.nodes import Cluster
+from mcore_rl.recipe import load_recipe
+from tests.support.models import published
 from tests.support.tinker_server import KEY, Server, datum, logprobs_of, text_batch
 
 
@@ -53,6 +61,32 @@ def test_a_folder_with_other_files_is_left_alone(refusal, tmp_path):
     (tmp_path / "served/notes.txt").write_text("mine")
     assert "is no server's folder" in refusal("--port=0")
     assert [path.name for path in (tmp_path / "served").iterdir()] == ["notes.txt"]
+
+
+def served(model, gpus, settings=""):
+    source, cluster = ConfigSource(published(f"Qwen3.5-{model}")), Cluster(gpus, 80 * GIB, 8)
+    recipe, _, spec = for_serving(load_recipe(None, settings.split()), source, gpus, cluster)
+    return recipe, estimate_engine(spec, cluster.gpu_bytes)
+
+
+@pytest.mark.parametrize(("model", "gpus"), [("4B", 1), ("9B", 1), ("27B", 4), ("35B-A3B", 8)])
+def test_the_trainer_and_the_engines_are_given_room_beside_each_other(model, gpus):
+    recipe, engine = served(model, gpus)
+    layout = recipe.parallel
+    trainer_gib = 2e9 * float(model.partition("B")[0]) / (layout.pp * max(layout.tp, layout.ep)) / GIB
+    assert trainer_gib + 80 * recipe.rollout.gpu_memory < 72 and engine.sequences >= 8
+
+
+def test_a_model_that_would_not_fit_twice_is_refused_and_a_given_key_is_kept():
+    with pytest.raises(UserError, match="would not fit"):
+        served("27B", 1)
+    assert served("4B", 1, "rollout.gpu_memory=0.33")[0].rollout.gpu_memory == 0.33
+
+
+def test_an_engine_has_room_for_eight_adapters_on_the_experts():
+    """Each of 40 layers has 256 experts, with factors for 2,048 to 1,024 and for 512 to 2,048. TP 4 divides some."""
+    small, large = (served("35B-A3B", 8, f"rollout.tp=4 lora.rank={rank}")[1].gpu["weights"] for rank in (8, 16))
+    assert large - small == pytest.approx(8 * 2 * 8 * 40 * 256 * (3072 + 2560) * 5 / 8, rel=0.05)
 
 
 def test_a_long_queue_does_not_hold_up_a_short_one():
