@@ -84,6 +84,9 @@ def verify_on_rank(recipe: Recipe, layers: int | None = None) -> list[Finding]:
     trainer = Trainer(recipe, first_layers(open_model(recipe.model.path), layers))
     log.info(trainer.kernels)
     samples = random_samples(trainer.model.vocab_size, seed=recipe.train.seed)
+    media = [trainer.source.config.get(f"{kind}_token_id") or 0 for kind in ("image", "video", "audio")]
+    for sample in samples:  # transformers takes no such token for text
+        sample.tokens[np.isin(sample.tokens, media)] = 0
     if vision := trainer.vision.trained:
         reader = ImageReader(trainer.source.folder, recipe.data.max_pixels)
         samples = with_images(samples, reader, trainer.source.config["image_token_id"], recipe.train.seed)
