@@ -220,7 +220,8 @@ def test_real_vllm_follows_a_schema_and_a_forced_tool(toys, gpt_oss, tmp_path, f
         )
         worker = task.worker(sampler.pool, sampler.renderer, recipe.data, stack)
         # A grammar allows any amount of white space, and a random model may write that for ever.
-        bias = dict.fromkeys(sampler.renderer.encode(" \t\r\n \n\n").ids, -50.0)
+        bias = dict.fromkeys(sampler.renderer.encode(" \t\r\n \n\n").ids, -80.0)
+        bias |= dict.fromkeys(sampler.renderer.encode("\n").ids, -40.0)  # where it needs some, only this ends it
         (episode,) = sampler.loop.wait(worker.group(prompts[0], 1, Sampling(logit_bias=bias), [0]))
     assert (
         episode.turn_lengths[:4] == [0] * 4 and [one.num_targets for one in episode.samples] == episode.turn_lengths[4:]
