@@ -49,7 +49,9 @@ class DataConfig:
     chat_template: str | None = key(None, "A Jinja file to use, and export, in place of the model's template.")
     enable_thinking: bool | None = key(None, "Passed to the template for rows that do not set it.")
     chat_template_kwargs: dict[str, Any] = key({}, "Further variables of the template, such as `reasoning_effort`.")
-    max_pixels: int = key(1024 * 1024, "Larger images are scaled down. A token covers 32 x 32 pixels.", min=4096)
+    max_pixels: int = key(
+        1024 * 1024, "Larger images are scaled down. A token covers 32 x 32 pixels, or 48 x 48 in Gemma.", min=4096
+    )
     fetch_images: bool = key(False, "Download images that rows give as http or https URLs.")
     cache_dir: str | None = key(None, "For tokenised data; nodes share it. Default: `mcore-rl` in the user's cache.")
     workers: int | None = key(None, "Processes that tokenise. Default: one per core.", min=1)
