@@ -17,7 +17,7 @@ from mcore_rl.toy.model import split_experts, weight_buffers
 from mcore_rl.toy.shrinking import keep_layers
 from mcore_rl.utils.hugging_face import config_of, model_class, quiet_transformers
 
-CARRIED = re.compile(r"\.(visual|ple_embedding|audio_tower|embed_audio)\.")
+CARRIED = re.compile(r"\.(visual|ple_embedding|(vision|audio)_tower|embed_(vision|audio))\.")
 
 
 def load_reference(folder: Path, dtype: torch.dtype = torch.float32, layers: int | None = None) -> Any:
