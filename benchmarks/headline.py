@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks import train
+from mcore_rl.recipe.defaults import MTP_LOSS
 
 RESULTS = train.RESULTS.with_name("sampling.json")
 LABELS = {"ours": "ours", "vllm": "plain vLLM", "trl": "TRL", "verl": "verl"}
@@ -47,7 +48,10 @@ def run(case: Case, options: argparse.Namespace) -> dict[str, Any]:
     command = [sys.executable, "-m", f"benchmarks.{case.benchmark}", options.models / f"Qwen3.5-{case.size}"]
     if case.benchmark == "grpo":
         command += [options.prompts, f"rollout.draft_tokens={3 if case.drafts else 0}"]
-        command += [f"train.mtp_loss={0.01 if case.drafts else 0}", *(["--verl", options.verl] if options.verl else [])]
+        command += [
+            f"train.mtp_loss={MTP_LOSS if case.drafts else 0}",
+            *(["--verl", options.verl] if options.verl else []),
+        ]
     command += ["--work", case.work, *(["--drafts", "good"] if case.drafts else [])]
     done = subprocess.run(command, stdout=subprocess.PIPE, text=True)  # a peer may not fit on the card
     found = re.findall(rf"(?m)^({'|'.join(LABELS)}) .*?({{.*}})$", done.stdout)

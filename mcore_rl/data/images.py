@@ -155,13 +155,14 @@ class ImageReader:
         return batch["pixel_values"], places
 
     def _resized(self, height: int, width: int) -> tuple[int, int]:
-        from transformers.models.gemma4.image_processing_gemma4 import get_aspect_ratio_preserving_size
-        from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
-
         own = self.processor
         if hasattr(own, "max_soft_tokens"):
+            from transformers.models.gemma4.image_processing_gemma4 import get_aspect_ratio_preserving_size
+
             patches = own.max_soft_tokens * own.pooling_kernel_size**2
             return get_aspect_ratio_preserving_size(height, width, own.patch_size, patches, own.pooling_kernel_size)
+        from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
+
         return smart_resize(height, width, _side(own), own.size["shortest_edge"], own.size["longest_edge"])
 
     def _locate(self, given: Any, folder: Path) -> str | bytes:

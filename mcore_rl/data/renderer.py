@@ -169,6 +169,10 @@ class Renderer:
         """That which is repeated for an image's features."""
         return GEMMA_IMAGE[1] if all(self._backend.token_to_id(token) for token in GEMMA_IMAGE) else PAD
 
+    @cached_property
+    def image_id(self) -> int:
+        return self.encode(self.image_token).ids[0]
+
     def end_of(self, turn: Message) -> str:
         return self.end_of_calls if turn.get("tool_calls") else self.end_of_turn
 

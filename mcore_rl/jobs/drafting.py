@@ -10,7 +10,7 @@ from mcore_rl.recipe import Recipe
 from mcore_rl.recipe.defaults import DRAFT_TOKENS, MTP_LOSS, adapts_depth
 
 
-def with_drafts[T](recipe: Recipe, source: Source, learns: bool, fit: Callable[[Recipe], T | None]) -> T | None:
+def with_drafts(recipe: Recipe, source: Source, learns: bool, fit: Callable[[Recipe], Recipe | None]) -> Recipe | None:
     """Returns what `fit` makes of the recipe with drafts, or None if they do not apply or leave it too little room."""
     can_draft = adapts_depth(source.model, DRAFT_TOKENS) and recipe.rollout.engine == "vllm"
     if recipe.is_set("rollout.draft_tokens") or not can_draft:

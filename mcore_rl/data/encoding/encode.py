@@ -244,8 +244,7 @@ class Encoder:
         sample = shown.sample(self.renderer)
         row.cut_tokens += (len(rendering.text) - len(shown.text)) * len(sample) // len(shown.text)  # an estimate
         if self._images:
-            token = self.renderer.encode(self.renderer.image_token).ids[0]
-            sample = expand(sample, token, [image for image, _ in self._images])
+            sample = expand(sample, self.renderer.image_id, [image for image, _ in self._images])
         return sample
 
     def _cut(self, sample: Sample, row: EncodedRow) -> Sample:

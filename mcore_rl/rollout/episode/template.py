@@ -84,14 +84,12 @@ class Template:
         if not context.images:
             return False
         last = context.images[-1]
-        return context.tokens[: last.start + last.size].count(self._pad) != sum(one.size for one in context.images)
+        return context.tokens[: last.start + last.size].count(self.renderer.image_id) != sum(
+            one.size for one in context.images
+        )
 
     def _render(self, messages: Sequence[Message]) -> str:
         return self.renderer.render(list(messages), self.tools, self.thinking, prompt=True)
-
-    @property
-    def _pad(self) -> int:
-        return self.renderer.encode(self.renderer.image_token).ids[0]
 
     def _tokenised(self, text: str, images: Sequence[ImageSpan]) -> Transcript:
         if overflow(text, self.renderer, self.limit):
@@ -99,7 +97,7 @@ class Template:
         tokens = self.renderer.encode(text).ids
         if not images:
             return Transcript(tokens)
-        sample = expand(Sample(np.array(tokens), np.zeros(len(tokens), bool)), self._pad, images)
+        sample = expand(Sample(np.array(tokens), np.zeros(len(tokens), bool)), self.renderer.image_id, images)
         return Transcript(sample.tokens.tolist(), sample.images)
 
 
