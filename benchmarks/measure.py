@@ -31,6 +31,7 @@ def measure(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
     from benchmarks.timing import GPU, compiled_kernels, held_gib, pcie_seconds, peak_gib, profile, seconds
     from benchmarks.workload import LENGTHS, config_of, fresh_lengths, samples_of
     from mcore_rl.bridges.families import read_architecture
+    from mcore_rl.model.flops import training_flops
     from mcore_rl.patches import parallel_autotuning
 
     turn = Turn()
@@ -54,7 +55,7 @@ def measure(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
     results |= {
         "tokens_per_s": sum(lengths) / median(passes),
         "spread": (max(passes) - min(passes)) / median(passes),
-        "tflops": read_architecture(config).flops(lengths) / options.tp / median(passes) / 1e12,
+        "tflops": training_flops(read_architecture(config), lengths) / options.tp / median(passes) / 1e12,
         "activations_gib": peak_gib() - held,
     }
     if not options.no_step:  # a peer's optimizer is made only now, as its state may leave no room for a pass
