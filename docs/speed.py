@@ -48,7 +48,7 @@ def setups(results: dict[str, Any]) -> list[str]:
 
 def sampling_table(results: dict[str, Any]) -> list[str]:
     if not results:
-        return ["**These have not been timed on vLLM 0.36,** so we claim no lead in them."]
+        return ["**These have not been timed beside their peers on vLLM 0.36,** so we claim no lead in them."]
     lines = ["| Case | Contender | Seconds | Ratio | GPU busy |", "|---" * 5 + "|"]
     for name, case in results.items():
         for label, row in case["contenders"].items():

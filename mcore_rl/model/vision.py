@@ -34,7 +34,8 @@ def _packed_attention(
     query, key, value = layer.qkv(hidden).unflatten(1, (3, layer.num_heads, -1)).unbind(1)
     cos, sin = (table[:, : layer.head_dim // 2].float() for table in position_embeddings)
     query, key = (rotate(x, cos, sin) for x in (query, key))
-    output = varlen_attn(query, key, value, cu_seqlens, cu_seqlens, most_patches, most_patches)
+    # With enable_gqa torch takes flash attention and not cuDNN, which makes a plan for each new shape.
+    output = varlen_attn(query, key, value, cu_seqlens, cu_seqlens, most_patches, most_patches, enable_gqa=True)
     assert isinstance(output, torch.Tensor)
     return layer.proj(output.flatten(1))
 
