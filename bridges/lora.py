@@ -6,10 +6,11 @@ An expert's gate and value share one A, as they are one tensor to PEFT. Its fact
 import math
 import re
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -83,7 +84,7 @@ class Lora:
         adapted = {name: rule for name, rule in _projections(rules).items() if is_stored(name)}
         alpha = float(str(alpha)) * (math.sqrt(rank) if config.get("use_rslora") else 1)
         lora = cls(rank, alpha, adapted, folder, str(config.get(BASE) or _metadata(folder).get(BASE, cls.base)))
-        expected = lora.shapes if is_checkpoint else lora._peft_shapes
+        expected = lora.shapes if is_checkpoint else lora.joined_shapes
         if wrong := sorted(name for name, _ in stored.items() ^ expected.items()) or ([] if stored else ["any tensor"]):
             raise BridgeError(f"The adapter {folder} does not fit the model's projections at rank {rank}: {wrong[0]}.")
         if sum(".fc1." in name for name in lora._factors) != sum(".fc2." in name for name in lora._factors):
@@ -158,11 +159,8 @@ class Lora:
         self, folder: Path, factors: Mapping[str, torch.Tensor], base: str, multimodal: bool, checksum: str
     ) -> None:
         """The targets are whole paths, so that PEFT fails on another class of model instead of loading nothing."""
-        spell, tensors = multimodal_name if multimodal else str, {}
-        for name, rule in self._factors.items():
-            parts = [factors[name.format(expert=expert)].cpu() for expert in range(rule.experts or 1)]
-            whole = torch.cat(parts) if name.endswith("A.weight") else torch.stack(parts, dim=2).flatten(1)
-            tensors[PREFIX + spell(_in_peft(name))] = whole
+        spell, joined = multimodal_name if multimodal else str, join_experts((one, factors[one]) for one in self.shapes)
+        tensors = {peft_name(name, multimodal): whole.cpu() for name, whole in joined}
         modules = [spell(name).removesuffix(".weight") for name, rule in self.adapted.items() if not rule.experts]
         parameters = sorted({spell(_fused_name(name, rule)) for name, rule in self.adapted.items() if rule.experts})
         config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base, "r": self.rank}
@@ -176,8 +174,8 @@ class Lora:
         return {name: rule for rule in self.rules for name in rule.shapes}
 
     @property
-    def _peft_shapes(self) -> dict[str, Shape]:
-        """PEFT has the experts' As one below the other, and the columns of their Bs in turn."""
+    def joined_shapes(self) -> dict[str, Shape]:
+        """Of what `join_experts` makes of the factors."""
         shapes: dict[str, Shape] = {}
         for name, rule in self._factors.items():
             (rows, columns), count = rule.shapes[name], rule.experts or 1
@@ -201,6 +199,17 @@ class Lora:
         if name.endswith("A.weight"):
             return kept[stored].unflatten(0, (-1, self.rank))[int(found[1])]
         return kept[stored].unflatten(1, (self.rank, -1))[:, :, int(found[1])].contiguous()
+
+
+def join_experts(factors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+    """PEFT has the experts' As one below the other, and the columns of their Bs in turn. They come in order."""
+    for name, own in groupby(factors, key=lambda pair: _EXPERT.sub(ANY_EXPERT, pair[0])):
+        parts = [factor for _, factor in own]
+        yield _in_peft(name), torch.cat(parts) if name.endswith("A.weight") else torch.stack(parts, dim=2).flatten(1)
+
+
+def peft_name(name: str, multimodal: bool) -> str:
+    return PREFIX + (multimodal_name(name) if multimodal else name)
 
 
 def _sharded_factors(at: str, name: str, rule: Rule, rank: int) -> tuple[Rule, Rule]:

@@ -121,6 +121,13 @@ class ImageReader:
         processor.size = type(processor.size)(shortest_edge=min(least, most), longest_edge=most)
         return processor
 
+    @property
+    def limits(self) -> dict[str, Any]:
+        """The arguments with which the model's own processor sizes images as this one does."""
+        if hasattr(own := self.processor, "max_soft_tokens"):
+            return {"max_soft_tokens": own.max_soft_tokens}
+        return {"size": {edge: own.size[edge] for edge in ("shortest_edge", "longest_edge")}}
+
     def read(self, given: Any, folder: Path) -> tuple[ImageSpan, str]:
         """Returns the image, without a place yet, and a hash of its file. Relative paths start at `folder`."""
         side = _side(self.processor)

@@ -15,7 +15,7 @@ from mcore_rl.inference.layout import check_layout
 from mcore_rl.inference.stops import StopTexts
 from mcore_rl.inference.transfer.channels import Endpoint, Rendezvous
 from mcore_rl.inference.transfer.routes import Location
-from mcore_rl.model.lora_choice import require_mtp
+from mcore_rl.model.lora_choice import adapters_for, require_mtp
 from mcore_rl.recipe import Recipe, RolloutConfig
 from mcore_rl.recipe.defaults import adapts_depth
 from mcore_rl.utils.logs import warn_once
@@ -135,7 +135,9 @@ class EngineSpec:
     may_filter: bool = False
     """Whether a request may want its support, though the recipe does not filter."""
     adapter_rank: int = 0
-    """If set, a request may name an adapter of up to this rank."""
+    """If set, the engines can apply adapters of up to this rank."""
+    syncs_adapter: bool = False
+    """Whether all requests take the one adapter that an update brings. Otherwise each may name its own."""
     prefix_cache: bool = field(init=False)
     shapes: dict[str, list[int]] = field(init=False)
     """Of every tensor that an update has to bring, by plain name."""
@@ -184,10 +186,24 @@ class EngineSpec:
 
     def serve_adapters(self, rank: int) -> None:
         if self.source.model.model_type == "kimi_linear":
-            raise UserError("vLLM has no adapters for Kimi Linear, so it cannot be served.")
+            raise UserError("vLLM has no adapters for Kimi Linear, so it can only sample from merged weights.")
         if rank > ADAPTER_RANKS[-1]:
             raise UserError(f"vLLM serves adapters of up to rank {ADAPTER_RANKS[-1]}. Lower lora.rank.")
         self.adapter_rank = next(one for one in ADAPTER_RANKS if one >= rank)
+
+    def sync_adapter(self, recipe: Recipe) -> None:
+        """For a run whose trainer sends adapters, if its recipe asks for that."""
+        if self.config.merge_lora or not (lora := adapters_for(recipe.lora, self.source.rules)):
+            return
+        obstacles = {
+            "rollout.engine=sglang": self.config.engine != "vllm",
+            "drafts from a head that train.mtp_loss trains": self.config.draft_tokens and recipe.train.mtp_loss,
+            "train.vision_tower=trained": self.vision and recipe.train.vision_tower == "trained",
+        }
+        if found := [what for what, applies in obstacles.items() if applies]:
+            raise UserError(f"rollout.merge_lora=false sends only adapters, which does not work with {found[0]}.")
+        self.serve_adapters(lora.rank)
+        self.syncs_adapter = True
 
     def _check(self) -> None:
         config, model = self.config, self.source.model
@@ -250,7 +266,7 @@ class Engine(Protocol):
     async def check(self) -> None: ...
 
     async def sleep(self) -> None:
-        """Frees the GPU, weights included, until the next update."""
+        """Frees the GPU until the next update. The weights are dropped, but for the base of a synced adapter."""
 
     async def locate(self) -> list[Location]:
         """Returns where each of its ranks is. They hold what `layout.shards` says."""
@@ -274,3 +290,10 @@ class Engine(Protocol):
         """Returns the tokens accepted and drafted since the last call."""
 
     async def close(self) -> None: ...
+
+
+class AdapterEngine(Engine, Protocol):
+    """One that can keep a base, and apply an adapter beside it."""
+
+    async def update_adapter(self, shapes: dict[str, list[int]], rank: int, alpha: float) -> None:
+        """As `update`, for factors of these `shapes`."""

@@ -102,6 +102,7 @@ def checked_engine(recipe: Recipe, source: Source) -> EngineSpec:
     allowed = rollout.longest_episode(recipe.data.max_length, recipe.validation)
     context = max(min(allowed, most_positions(source, allowed)), rollout.longest_episode(1, recipe.validation))
     spec = EngineSpec.of(recipe, source, context, True, rollout.images, rollout.sleeps)
+    spec.sync_adapter(recipe)
     ENGINES[rollout.engine].check_spec(spec)
     return spec
 

@@ -68,8 +68,13 @@ def prepare(given: Recipe, job: Job, gpus: int = 0, ranks: int | None = None) ->
     )
 
     def engine(recipe: Recipe) -> EngineSpec | None:
+        if not task:
+            return None
         sleeps, on_gpu = recipe.rollout.sleeps and learns, gpus > 0 or bool(recipe.ray.address and not learns)
-        return EngineSpec.of(recipe, source, context, on_gpu, inputs.has_images, sleeps) if task else None
+        spec = EngineSpec.of(recipe, source, context, on_gpu, inputs.has_images, sleeps)
+        if learns:
+            spec.sync_adapter(recipe)
+        return spec
 
     if (cluster := local_cluster(ranks or gpus, bool(task))) and (learns or task):
 

@@ -14,7 +14,7 @@ from mcore_rl.bridges.mixers import MIXERS
 from mcore_rl.inference.engine import EngineSpec
 from mcore_rl.inference.layout import stages, working_bytes
 from mcore_rl.inference.sglang.memory import SPARE_TOKENS, budget
-from mcore_rl.inference.vllm.arguments import ADAPTERS_AT_ONCE, engine_arguments
+from mcore_rl.inference.vllm.arguments import engine_arguments
 from mcore_rl.inference.vllm.drafts.arguments import most_verified
 from mcore_rl.inference.vllm.pages import page_of
 from mcore_rl.planning.memory import GIB
@@ -38,6 +38,8 @@ class EngineEstimate:
     captures_states: bool
     """Whether CUDA graphs are captured for a recurrent model, for which vLLM wants a block for each sequence."""
     name: str = "vLLM"
+    asleep_on_host: float = 0.0
+    """The bytes that each rank moves to host memory when it sleeps."""
 
     @property
     def sequences(self) -> int:
@@ -121,7 +123,7 @@ def _vllm(spec: EngineSpec, gpu_bytes: float) -> EngineEstimate:
                 weights += size / (tp if kind.split else 1)
         if spec.adapter_rank:  # TP divides one of each pair of factors
             share = len(layers) / len(model.mixers) * (1 + 1 / tp) / 2
-            weights += ADAPTERS_AT_ONCE * adapter_parameters(model, spec.adapter_rank) * share
+            weights += arguments["max_loras"] * adapter_parameters(model, spec.adapter_rank) * share
         left = arguments["gpu_memory_utilization"] * gpu_bytes - 2 * weights - working
         cache = arguments.get("kv_cache_memory_bytes") or max(0, left)
         pages = max(sum(layer in own for layer in group) for group in kv_groups + state_groups)
@@ -137,6 +139,7 @@ def _vllm(spec: EngineSpec, gpu_bytes: float) -> EngineEstimate:
             block_bytes=block_bytes,
             max_sequences=sequences,
             captures_states=bool(state_groups) and not arguments["enforce_eager"],
+            asleep_on_host=2 * weights if spec.sleeps and spec.syncs_adapter else 0,
         )
 
     return min(map(stage, stages(model, spec.config.pp)), key=lambda one: (one.blocks, -one.gpu["weights"]))

@@ -158,6 +158,7 @@ def _host(plan: Plan, stages: list[Estimate], sync: SyncMemory) -> tuple[Parts, 
         copies[gpu.node] += 0 if offloaded else stage.saved  # a save is written from the offloaded state
     for part in (part for engine in plan.arrangement.engines for part in engine):
         nodes[part[0].node]["processes"] += PROCESS * len(part)
+        nodes[part[0].node]["sleeping engines"] += plan.engine.asleep_on_host * len(part) if plan.engine else 0
     return {name: size for name, size in max(nodes.values(), key=total).items() if size}, max(copies.values())
 
 

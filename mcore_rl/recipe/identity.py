@@ -18,7 +18,7 @@ _OPERATIONAL = {
     "rollout": "endpoint_host max_request_mib tool_timeout episode_timeout on_error retries max_episodes images "
     "test_timeout sandbox_paths colocate workers engine "
     "engines tp pp expert_parallel gpu_memory sleep offload max_sequences cuda_graphs decode_steps state_dtype "
-    "prefix_cache draft_tokens engine_args transport bucket_mib max_logprob_diff max_restarts",
+    "prefix_cache draft_tokens engine_args transport merge_lora bucket_mib max_logprob_diff max_restarts",
     "reward": "timeout on_error concurrency processes",
 }
 OPERATIONAL = {f"{section}.{name}" for section, names in _OPERATIONAL.items() for name in names.split()} | {

@@ -204,6 +204,7 @@ class RolloutConfig:
         "How weights reach the engines. `auto`: `ipc`, or else `host`, if colocated; `broadcast` if not.",
         choices=("auto", "ipc", "host", "broadcast"),
     )
+    merge_lora: bool = key(True, "If false, engines keep the base, and a sync in `rl` sends only the adapters.")
     bucket_mib: float = key(512.0, "The size of the buffer through which weights reach the engines.", above=0)
     max_logprob_diff: float = key(0.5, "Stop when `rollout/logprob_diff_mean` passes this.", above=0)
     max_restarts: int = key(3, "How often in a run a dead engine is replaced.", min=0)

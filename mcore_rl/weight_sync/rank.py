@@ -1,10 +1,11 @@
 """A trainer rank that can also send its weights."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from mcore_rl.bridges.families.blocks import EMBEDDING
+from mcore_rl.bridges.lora import join_experts
 from mcore_rl.bridges.source import MTP, VISION
 from mcore_rl.inference.engine import EngineSpec
 from mcore_rl.inference.transfer.buckets import SyncError
@@ -32,13 +33,28 @@ class SendingRank(TrainerRank):
     def open_channels(self, rendezvous: Rendezvous, endpoints: Sequence[tuple[Endpoint, TensorSet]]) -> str | None:
         return self.sender.open(rendezvous, endpoints)
 
-    def send(self) -> str | None:
-        """Returns the reason if an engine has stopped receiving. That leaves the ranks in step."""
+    def send(self, merged: bool = True) -> str | None:
+        """Sends the whole model, with any adapters `merged` in or left out."""
         trainer = self.trainer
-        trainer.await_weights()
-        trained = trainer.weights.gather(trainer.source.rules, trainer.lora, self._dtype)
+        trained = trainer.weights.gather(trainer.source.rules, trainer.lora if merged else None, self._dtype)
+        return self._send(self._tensors.of(trained, self.sender.sends))
+
+    def describe_adapter(self) -> tuple[dict[str, list[int]], int, float]:
+        """Returns the arguments of an engine's `update_adapter`."""
+        lora = self.trainer.lora
+        assert lora is not None
+        return {name: list(shape) for name, shape in lora.joined_shapes.items()}, lora.rank, lora.alpha
+
+    def send_adapter(self) -> str | None:
+        """All ranks gather every factor, as a layer's experts have to be in one tensor."""
+        assert self.trainer.lora is not None
+        return self._send(join_experts(self.trainer.weights.stream(rules=self.trainer.lora.rules)))
+
+    def _send(self, tensors: Iterator[tuple[str, torch.Tensor]]) -> str | None:
+        """Returns the reason if an engine has stopped receiving. That leaves the ranks in step."""
+        self.trainer.await_weights()
         try:
-            self.sender.send(self._tensors.of(trained, self.sender.sends))
+            self.sender.send(tensors)
         except SyncError as error:
             return str(error)
         return None

@@ -1,11 +1,12 @@
 """The trainer's ranks as the engines' source of weights. The driver chooses the routes, and starts each sync."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Iterable, Sequence
 from itertools import count
+from typing import cast
 
 from mcore_rl.errors import EXPECTED, RunError
-from mcore_rl.inference.engine import Engine, EngineSpec
+from mcore_rl.inference.engine import AdapterEngine, Engine, EngineSpec
 from mcore_rl.inference.transfer.buckets import SyncError, first_line
 from mcore_rl.inference.transfer.channels import Rendezvous
 from mcore_rl.inference.transfer.routes import Peer, find_routes
@@ -30,11 +31,11 @@ class TrainerWeights(WeightSource):
     def describe(self) -> str:
         ways = " and ".join(sorted({route.transport for route in self.routes}, reverse=True))
         senders = len({route.sender for route in self.routes})
-        return (
-            f"Weights reach {self.spec.config.engine_name} by {ways}{f', from {senders} ranks' if senders > 1 else ''}."
-        )
+        what, name = "Adapters" if self.spec.syncs_adapter else "Weights", self.spec.config.engine_name
+        return f"{what} reach {name} by {ways}{f', from {senders} ranks' if senders > 1 else ''}."
 
     async def open(self, engines: Sequence[Engine]) -> None:
+        self._sent_base = False
         try:
             failure = await self._open(engines)
         except EXPECTED:
@@ -50,9 +51,20 @@ class TrainerWeights(WeightSource):
             raise RunError(f"The {self.transport} transport for weights did not open: {failure}")
 
     async def transfer(self, engines: Sequence[Engine]) -> None:
-        sending = asyncio.ensure_future(self._trainer.all(SendingRank.send))
+        """The base of a synced adapter is sent once after each `open`, since an engine may then be new."""
+        trainer, merged = self._trainer, not self.spec.syncs_adapter
+        if merged or not self._sent_base:
+            await self._exchange(trainer.all(SendingRank.send, merged), (engine.update() for engine in engines))
+            self._sent_base = True
+        if not merged:
+            adapter = (await trainer.each(SendingRank.describe_adapter, [()]))[0]
+            updates = (cast(AdapterEngine, engine).update_adapter(*adapter) for engine in engines)
+            await self._exchange(trainer.all(SendingRank.send_adapter), updates)
+
+    async def _exchange(self, sends: Awaitable[list[str | None]], updates: Iterable[Awaitable[None]]) -> None:
+        sending = asyncio.ensure_future(sends)
         try:
-            await asyncio.gather(sending, *(engine.update() for engine in engines))
+            await asyncio.gather(sending, *updates)
         except Exception:
             if not (await asyncio.wait([sending], timeout=RECOVERY_SECONDS))[0]:
                 self._trainer.in_step = False

@@ -31,7 +31,7 @@ def cpu_attention_with_kv_cache(
     block_table: Tensor,
     **options: Any,
 ) -> None:
-    """Causal attention, with a window and sinks."""
+    """Causal attention, with a window and sinks. `images.py` has the rest."""
     if options.get("softcap") or options.get("alibi_slopes") is not None:
         raise NotImplementedError("The attention for vLLM on a CPU does not support capped scores or ALiBi.")
     block_size, window, sinks = key_cache.shape[2], options.get("sliding_window", -1), options.get("s_aux")
@@ -44,7 +44,13 @@ def cpu_attention_with_kv_cache(
         blocks = block_table[requests].long().gather(1, positions // block_size)
         seen = [cache[blocks, :, positions % block_size] for cache in (key_cache, value_cache)]
         distances = own[:, None, :, None] - span[:, None, None]
-        mask = torch.where((distances >= 0) & ((distances < window) | (window <= 0)), 0.0, -torch.inf)
+        visible = distances >= 0
+        if window > 0 and (images := options.get("scheduler_metadata")):
+            for row, request in enumerate(requests.tolist()):
+                for start, last in images.get(request, ()):
+                    queries, keys = ((places[row] >= start) & (places[row] <= last) for places in (own, span))
+                    visible[row, 0] |= queries[:, None] & keys
+        mask = torch.where(visible & ((distances < window) | (window <= 0)), 0.0, -torch.inf)
         if sinks is not None:  # a further key and value of zeros, whose score is the mask's
             seen = [functional.pad(tensor, (0, 0, 0, 0, 0, 1)) for tensor in seen]
             mask = functional.pad(mask, (0, 1)) + functional.pad(sinks.float()[:, None, None], (span.shape[1], 0))

@@ -6,7 +6,7 @@ import torch
 from vllm import _cpu_ops
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from . import batches, experts, latent, operators, recurrent
+from . import batches, experts, images, latent, operators, recurrent
 from .platform import TorchCpuPlatform
 from .routes import RoutesRunner
 
@@ -23,6 +23,7 @@ def install(model_type: str) -> None:
     experts.install()
     recurrent.install(model_type)
     latent.install(model_type)
+    images.install(model_type)
 
 
 class TorchCpuWorker(CPUWorker):

@@ -18,6 +18,7 @@ from mcore_rl.toy.model import gpu_toy_config, write_toy
 from tests.inference.test_images import EXAMPLES, gap
 from tests.support import rl
 from tests.support.rl import change_the_tower, in_trainer, running
+from tests.weight_sync.test_adapters import assert_follows
 
 pytestmark = pytest.mark.gpu
 
@@ -114,3 +115,10 @@ def test_rl_with_ranks_that_share_a_card(tmp_path, monkeypatch, settings):
     (row,) = check_rl(tmp_path, settings)
     print(row)
     assert row.passed
+
+
+@pytest.mark.parametrize("settings", ["rollout.draft_tokens=0", "rollout.draft_tokens=3"])
+def test_the_base_of_a_synced_adapter_outlives_sleep(tmp_path, settings):
+    with started(tmp_path, f"lora.rank=16 rollout.merge_lora=false {settings}", moe=True) as rig:
+        assert_follows(rig)
+        assert_follows(rig)

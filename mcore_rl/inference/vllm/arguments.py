@@ -7,8 +7,8 @@ from typing import Any
 from mcore_rl.bridges.locate import write_json
 from mcore_rl.bridges.mixers import is_recurrent
 from mcore_rl.bridges.naming import multimodal_name, spellings
-from mcore_rl.bridges.source import copy_side_files
-from mcore_rl.data.images import ImageReader
+from mcore_rl.bridges.source import VISION, copy_side_files
+from mcore_rl.data.images import GEMMA_BUDGETS, ImageReader
 from mcore_rl.errors import UserError
 from mcore_rl.inference.engine import EngineSpec
 from mcore_rl.inference.layout import graph_sizes
@@ -38,12 +38,12 @@ def check_model(spec: EngineSpec) -> None:
     model = spec.source.model
     if model.short_conv and not model.tied_head:
         raise UserError("vLLM always ties LFM2's head to its embedding, but this model has a head of its own.")
-    if spec.vision and spec.family == "gemma4":
-        raise UserError("Gemma 4 is not sampled from with images. It takes them in sft and dpo.")
     if model.streams and not model.moe:
         raise UserError("vLLM has no dense Qwen4, so this model can be trained only with sft and dpo.")
     if model.streams and not spec.on_gpu:
         raise UserError("vLLM runs Qwen4 only on GPUs, so it can be neither sampled from nor rehearsed on a CPU.")
+    if spec.family == "gemma4" and spec.vision and spec.config.pp > 1 and not spec.on_gpu:
+        raise UserError("On a CPU, only vLLM's first stage learns where Gemma 4's images lie. Set rollout.pp=1.")
     if model.moe and model.moe.clamped:
         alternates = all(bool(model.at(n).attention.window) == (n % 2 == 0) for n in range(len(model.mixers)))
         assumed = {
@@ -63,13 +63,21 @@ def write_folder(spec: EngineSpec, folder: Path) -> None:
     folder.mkdir()
     copy_side_files(spec.source.folder, folder)
     write_json(folder / "config.json", _config(spec))
+    if spec.family == "gemma4":  # vLLM would leave out its `suppress_tokens`, and the trainer does not
+        (folder / "generation_config.json").unlink(missing_ok=True)
+
+
+def has_tower(spec: EngineSpec) -> bool:
+    """Whether vLLM's class of the model has a place for a vision tower, and so other names for the text model."""
+    return spec.family in MULTIMODAL or spec.vision
 
 
 def renamed(spec: EngineSpec) -> dict[str, str]:
     """Returns vLLM's name for each tensor whose plain name it would not know."""
-    if spec.family in MULTIMODAL:
-        return {name: multimodal_name(name) for name in spec.shapes if not name.startswith("model.visual.")}
-    return {name: published for name in spec.shapes if (published := spellings(name, spec.source.model)[0]) != name}
+    names = {name: spellings(name, spec.source.model)[0] for name in spec.shapes}
+    if has_tower(spec):
+        names |= {name: multimodal_name(name) for name in names if not name.startswith(VISION)}
+    return {name: theirs for name, theirs in names.items() if theirs != name}
 
 
 def replays_states(spec: EngineSpec) -> bool:
@@ -122,15 +130,20 @@ def engine_arguments(spec: EngineSpec, folder: Path) -> dict[str, Any]:
         arguments["enable_extensible_kv_cache"] = False  # it goes by the free memory, which a trainer changes meanwhile
     else:
         arguments["kv_cache_memory_bytes"] = CPU_CACHE_BYTES
-    if spec.family in MULTIMODAL:
+    if has_tower(spec):
         arguments["mm_device_do_normalize"] = False  # there vLLM lacks the processor's defaults for mean and deviation
     if spec.vision:
-        size = ImageReader(spec.source.folder, spec.max_pixels).processor.size
-        arguments["mm_processor_kwargs"] = {"size": {edge: size[edge] for edge in ("shortest_edge", "longest_edge")}}
+        arguments["mm_processor_kwargs"] = ImageReader(spec.source.folder, spec.max_pixels).limits
         arguments["limit_mm_per_prompt"] = {"video": 0}
+        if spec.family == "gemma4":  # an image's tokens see each other, so they have to be in one step
+            arguments["disable_chunked_mm_input"] = True
+            arguments["max_num_batched_tokens"] = max(2 * GEMMA_BUDGETS[-1], arguments["max_num_batched_tokens"])
     if spec.adapter_rank:
-        arguments |= {"enable_lora": True, "max_lora_rank": spec.adapter_rank, "max_loras": ADAPTERS_AT_ONCE}
-        arguments |= {"max_cpu_loras": 2 * ADAPTERS_AT_ONCE}
+        at_once = 1 if spec.syncs_adapter else ADAPTERS_AT_ONCE
+        arguments |= {"enable_lora": True, "max_lora_rank": spec.adapter_rank, "max_loras": at_once}
+        arguments["max_cpu_loras"] = 2 * at_once
+        verified = arguments["max_num_seqs"] * (1 + config.draft_tokens)  # with adapters, vLLM insists on room for all
+        arguments["max_num_batched_tokens"] = max(verified, arguments["max_num_batched_tokens"])
         arguments["enable_mixed_moe_lora_format"] = bool(spec.source.model.moe)
     if not arguments["enforce_eager"]:
         # A graph of the whole decode step gives what torch.compile would, without its minutes at every start.
@@ -147,6 +160,8 @@ def _config(spec: EngineSpec) -> dict[str, Any]:
     model, family = spec.source.model, built_in_type(spec.family)
     config = deepcopy(spec.source.config)
     config.pop("auto_map", None)  # vLLM has its own code
+    if family == "gemma4" and spec.vision:
+        return config | {"audio_config": None, "architectures": ["Gemma4ForConditionalGeneration"]}
     if family == "gemma4":  # its text model alone
         family, config = "gemma4_text", config.get("text_config", config) | {"tie_word_embeddings": model.tied_head}
         config["use_bidirectional_attention"] = None

@@ -23,7 +23,8 @@ from mcore_rl.inference.stops import StopTexts
 from mcore_rl.inference.transfer.buckets import SyncError, first_line
 from mcore_rl.inference.transfer.channels import Endpoint, Rendezvous
 from mcore_rl.inference.transfer.routes import Location
-from mcore_rl.inference.vllm.arguments import EXPERT_PLACEMENT, FIXED, OFFLOAD, check_model, renamed
+from mcore_rl.inference.vllm.adapter import SYNCED
+from mcore_rl.inference.vllm.arguments import EXPERT_PLACEMENT, FIXED, OFFLOAD, check_model, has_tower, renamed
 from mcore_rl.inference.vllm.host import EngineNode, Follower, Span
 from mcore_rl.inference.vllm.images import ImageInputs
 from mcore_rl.inference.vllm.supports import SupportSwitch
@@ -73,7 +74,7 @@ class VllmEngine(EngineNode):
         return []
 
     async def prepare(self, spec: EngineSpec, seed: int) -> None:
-        self._spec, self._images, span = spec, ImageInputs(), None
+        self._spec, self._images, span = spec, ImageInputs(spec.source.config), None
         if self._followers:
             self._store = serve_store(os.environ[HOST])
             span = Span(1 + len(self._followers), 0, os.environ[HOST], self._store.port)
@@ -120,10 +121,11 @@ class VllmEngine(EngineNode):
             flat_logprobs=True,
             output_kind=RequestOutputKind.CUMULATIVE if stop else RequestOutputKind.FINAL_ONLY,
         )
+        adapter = SYNCED if self._spec.syncs_adapter else sampling.adapter
         for trusts_cache in (True, False):
-            request = {"prompt_token_ids": prompt} | self._images.of(images, trusts_cache)
+            request = self._images.request(prompt, images, trusts_cache)
             try:
-                output = await self._last_output(request, parameters, stop, sampling.adapter)
+                output = await self._last_output(request, parameters, stop, adapter)
                 break
             except Exception:
                 await self.check()
@@ -171,7 +173,7 @@ class VllmEngine(EngineNode):
 
     async def sleep(self) -> None:
         self._has_weights.clear()
-        await self._llm.sleep(level=2)
+        await self._llm.sleep(level=1 if self._spec.syncs_adapter else 2)
         self._asleep = True
 
     async def locate(self) -> list[Location]:
@@ -191,8 +193,10 @@ class VllmEngine(EngineNode):
                 raise RuntimeError("vLLM did not clear its prefix cache")
 
     async def update(self, files: tuple[str, str | None, str] | None = None) -> None:
-        for failure in filter(None, await self._llm.collective_rpc("take_update", args=(files,))):
-            raise SyncError(failure)
+        await self._take("take_update", files)
+
+    async def update_adapter(self, shapes: dict[str, list[int]], rank: int, alpha: float) -> None:
+        await self._take("take_adapter", shapes, rank, alpha, has_tower(self._spec))
 
     async def finish_update(self) -> None:
         await self._llm.reset_encoder_cache()
@@ -212,6 +216,10 @@ class VllmEngine(EngineNode):
 
         loggers = [lambda *_: self._drafts] if self._spec.config.draft_tokens else None
         self._llm = AsyncLLM.from_engine_args(arguments, stat_loggers=loggers)
+
+    async def _take(self, method: str, *arguments: Any) -> None:
+        for failure in filter(None, await self._llm.collective_rpc(method, args=arguments)):
+            raise SyncError(failure)
 
     async def _expect(self, names: dict[str, str]) -> None:
         """Tells each rank the tensors that an update has to bring it, and vLLM's `names` for them."""

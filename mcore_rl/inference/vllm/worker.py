@@ -19,10 +19,12 @@ from mcore_rl.distributed.devices import as_own_host, ranks_per_gpu
 from mcore_rl.inference.layout import OUTSIDE_TORCH
 from mcore_rl.inference.processes import exit_with_owner, wait_at_gate
 from mcore_rl.inference.rope import Rotation
+from mcore_rl.inference.transfer.buckets import first_line
 from mcore_rl.inference.transfer.channels import Endpoint, Rendezvous, locate
 from mcore_rl.inference.transfer.loader import Loader
 from mcore_rl.inference.transfer.receiver import Receiver
-from mcore_rl.inference.transfer.routes import Location, TensorSet
+from mcore_rl.inference.transfer.routes import HEAD, Location, TensorSet
+from mcore_rl.inference.vllm.adapter import load_adapter, receive_factors
 from mcore_rl.inference.vllm.drafts.drafter import Drafter
 from mcore_rl.inference.vllm.environment import OUR_LOGPROBS, RENDEZVOUS
 from mcore_rl.patches import adapted_heads, flashinfer_jit, parallel_autotuning
@@ -36,8 +38,9 @@ else:
 
     from mcore_rl.inference.vllm import layers
 
-ON_EVERY_STAGE = {EMBEDDING: "embed_tokens.", VISION: "visual."}
-"""vLLM builds these modules, with such names, also on the pipeline stages that never run them."""
+ON_EVERY_STAGE = {"embed_tokens.": EMBEDDING, "visual.": VISION, "vision_tower.": VISION, "embed_vision.": VISION}
+ON_EVERY_STAGE["model.norm."] = HEAD
+"""vLLM may build these modules, with such names, also on the pipeline stages that never run them."""
 
 
 class Worker(Base):
@@ -108,9 +111,9 @@ class Worker(Base):
         return locate(self.device)
 
     def expect(self, shards: list[dict[str, Any]], shapes: dict[str, list[int]], renamed: dict[str, str]) -> None:
-        shard = TensorSet(**{field: frozenset(members) for field, members in shards[self.rank].items()})
+        shard = self._shard = TensorSet(**{field: frozenset(members) for field, members in shards[self.rank].items()})
         own = {name: shape for name, shape in shapes.items() if name in shard}
-        unused = [ours for module, ours in ON_EVERY_STAGE.items() if module not in shard.dense]
+        unused = [theirs for theirs, module in ON_EVERY_STAGE.items() if module not in shard.dense]
         unused += [".ngram_embedding.", "mtp_head.lm_head."]  # no update has them; vLLM derives the second
         self._loader = Loader(self.get_model(), self.get_draft_model(), own, renamed, unused, self._reloading)
 
@@ -126,6 +129,14 @@ class Worker(Base):
 
     def take_update(self, files: list[Any] | None) -> str | None:
         return self._loader.update(self._receiver, files)
+
+    def take_adapter(self, shapes: dict[str, list[int]], rank: int, alpha: float, multimodal: bool) -> str | None:
+        own = {name: shape for name, shape in shapes.items() if name in self._shard}
+        try:
+            load_adapter(self.model_runner, receive_factors(self._receiver, own), rank, alpha, multimodal)
+        except Exception as error:
+            return first_line(error)
+        return None
 
     @contextmanager
     def _reloading(self) -> Iterator[None]:
