@@ -10,11 +10,10 @@ import argparse
 import json
 import os
 import tempfile
-from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean
 
-from benchmarks.turns import Turn, busy_share, run_all
+from benchmarks.turns import run_all, watching_steps
 
 TASK = Path(__file__).with_name("endpoint_task.py")
 PLAYERS = {"environment": f"rollout.environment={TASK}:Desk", "agent": f"rollout.agent={TASK}:agent"}
@@ -41,15 +40,8 @@ def measure(options: argparse.Namespace, folder: Path) -> dict[str, float]:
     settings.append(PLAYERS[options.only].format(turns=options.turns))
     if options.only == "command":
         settings.append(f"rollout.sandbox_paths=[{TASK.parent}]")
-    card, watching, turn = {}, ExitStack(), Turn()
-
-    def after_step(number: int) -> None:
-        if number == 1:
-            turn.wait()
-            watching.enter_context(busy_share(card))
-        if number == options.steps:
-            watching.close()
-
+    card: dict[str, float] = {}
+    after_step = watching_steps(card, options.steps)
     run_rl(load_recipe(None, [*settings, *options.overrides]), Hooks(after_step, saves=False))
     run = RunFolder(folder / "run")
     steps, episodes = run.metrics()[1:], run.rollouts(options.steps).read_bytes().splitlines()

@@ -12,18 +12,16 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
 from itertools import batched
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 
 from benchmarks.reward import reward
-from benchmarks.turns import Turn, busy_share, run_all
+from benchmarks.turns import Turn, run_all, watching_steps
 from benchmarks.workload import ACCEPTANCES, RESPONSES, fix_acceptance
 
 N, LONGEST, GPU_MEMORY = 8, 1024, 0.1
@@ -36,16 +34,8 @@ def ours(options: argparse.Namespace, folder: Path, questions: list[str], length
     from mcore_rl.run.steps import Hooks
     from mcore_rl.utils.logs import start_logging
 
-    results, watching, turn = {}, ExitStack(), Turn()
-
-    def after_step(number: int) -> None:
-        if number == 1:
-            results["first_step_ends"] = time.time() - psutil.Process().create_time()
-            turn.wait()
-            watching.enter_context(busy_share(results))
-        if number == options.steps:
-            watching.close()
-
+    results: dict[str, float] = {}
+    after_step = watching_steps(results, options.steps)
     os.environ["BENCHMARK_LENGTHS"] = json.dumps(lengths)
     (folder / "prompts.jsonl").write_text("".join(json.dumps({"prompt": text}) + "\n" for text in questions))
     settings = [f"model.path={options.model}", f"data.train={folder}/prompts.jsonl", f"output={folder}/run"]

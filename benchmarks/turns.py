@@ -5,10 +5,13 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import fmean
+
+import psutil
 
 LOCK = Path(tempfile.gettempdir(), "mcore-rl-benchmark.lock")
 
@@ -45,3 +48,18 @@ def busy_share(results: dict[str, float]) -> Iterator[None]:
             watcher.terminate()
         readings = list(map(int, watcher.communicate()[0].replace(",", "").split())) or [0, 0]
         results |= {"gpu_busy": fmean(readings[::2]) / 100, "card_gib": max(readings[1::2]) / 1024}
+
+
+def watching_steps(results: dict[str, float], steps: int) -> Callable[[int], None]:
+    """Returns a run's `after_step`. The run takes its turn after the first step, and the card is watched from there."""
+    watching, turn = ExitStack(), Turn()
+
+    def after_step(number: int) -> None:
+        if number == 1:
+            results["first_step_ends"] = time.time() - psutil.Process().create_time()
+            turn.wait()
+            watching.enter_context(busy_share(results))
+        if number == steps:
+            watching.close()
+
+    return after_step

@@ -3,7 +3,9 @@
 The rounding goes by Hugging Face's tensors, so the trainer on any layout, the engines and an export have the same base.
 """
 
+import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -14,6 +16,8 @@ from mcore_rl.bridges.rules import Reader, Rule, plain_shapes
 from mcore_rl.bridges.source import Source
 
 BLOCK = 128
+SMALLEST_GROUP = 16
+"""The inner size of the smallest product that tensor cores make."""
 GATES = (".in_proj_a.weight", ".in_proj_b.weight", ".in_proj_ba.weight", ".b_proj.weight")
 """The delta rule's, which are tiny, and whose errors add up along a sequence."""
 EXPONENT = 0x7F800000
@@ -43,6 +47,20 @@ class Fp8Base:
     @property
     def block_width(self) -> int:
         return self._published.block[1] if self._published else BLOCK
+
+    @cached_property
+    def experts(self) -> frozenset[str]:
+        """The tensors of the routed experts, if all are in FP8. gpt-oss's are left out, as they lie transposed."""
+        names, moe = plain_shapes([one for one in matrices(self._source.rules) if one.experts]), self._source.model.moe
+        return frozenset(names if moe and not moe.clamped and names.keys() <= self._shapes.keys() else ())
+
+    def expert_group(self, ranks: int) -> int:
+        """How many of a row's values surely share a scale where `ranks` divide each expert, or 0 if too few do."""
+        model = self._source.model
+        if not (model.moe and self.experts):
+            return 0
+        group = math.gcd(BLOCK, self.block_width, model.moe.latent or model.hidden_size, model.mlp_width // ranks)
+        return group if group >= SMALLEST_GROUP else 0
 
     def rows(self, name: str, start: int, stop: int) -> torch.Tensor:
         """As `Source.rows`, with the values that the base has."""

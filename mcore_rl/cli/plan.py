@@ -40,7 +40,8 @@ def run(recipe: Recipe, gpus: int, gpu_memory: float, gpus_per_node: int = 8, ho
         raise
     plan = planner.plan(resolved, estimate_engine(spec, cluster.gpu_bytes) if spec else None)
     _show(plan, recipe, cluster)
-    _list(proposals := propose(planner, checks, recipe), recipe, gpus)
+    proposals = propose(planner, checks, recipe) or ([] if plan.problems else [plan])  # a run tries more settings
+    _list(proposals, recipe, gpus)
     if plan.problems:
         remedy = [] if proposals else fp8_remedy(planner, checks, recipe)
         print("\nThe recipe does not fit.", *plan.problems, *remedy, file=sys.stderr)

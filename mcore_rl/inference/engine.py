@@ -1,11 +1,14 @@
 """What an inference engine has to do: tokens in, tokens out, and new weights on request."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from mcore_rl.bridges.fp8_base import Fp8Base
+from mcore_rl.bridges.lora import Lora
 from mcore_rl.bridges.mixers import is_recurrent
 from mcore_rl.bridges.source import MTP, VISION, Source
 from mcore_rl.data.sample import ImageSpan, Sample, Support
@@ -138,6 +141,10 @@ class EngineSpec:
     """If set, the engines can apply adapters of up to this rank."""
     syncs_adapter: bool = False
     """Whether all requests take the one adapter that an update brings. Otherwise each may name its own."""
+    base: str = "bfloat16"
+    """The `lora.base` beneath those adapters."""
+    fp8_group: int = 0
+    """If set, the routed experts stay in FP8, and so many of a row's values share a scale."""
     prefix_cache: bool = field(init=False)
     shapes: dict[str, list[int]] = field(init=False)
     """Of every tensor that an update has to bring, by plain name."""
@@ -184,17 +191,25 @@ class EngineSpec:
         for part in ([VISION] if self.vision else []) + ([MTP] if config.draft_tokens else []):
             self.shapes |= {name: list(shape) for name, (_, shape) in source.tensors_of(part).items()}
 
-    def serve_adapters(self, rank: int) -> None:
+    def serve_adapters(self, lora: Lora) -> None:
         if self.source.model.model_type == "kimi_linear":
             raise UserError("vLLM has no adapters for Kimi Linear, so it can only sample from merged weights.")
-        if rank > ADAPTER_RANKS[-1]:
+        if lora.rank > ADAPTER_RANKS[-1]:
             raise UserError(f"vLLM serves adapters of up to rank {ADAPTER_RANKS[-1]}. Lower lora.rank.")
-        self.adapter_rank = next(one for one in ADAPTER_RANKS if one >= rank)
+        self.adapter_rank = next(one for one in ADAPTER_RANKS if one >= lora.rank)
+        self.base, self.fp8_group = lora.base, self._fp8_group(lora)
 
     def sync_adapter(self, recipe: Recipe) -> None:
-        """For a run whose trainer sends adapters, if its recipe asks for that."""
+        """For a run whose trainer sends weights. Unless the recipe says, adapters go unmerged if that saves memory."""
         if self.config.merge_lora or not (lora := adapters_for(recipe.lora, self.source.rules)):
             return
+        if self.config.merge_lora is not None:
+            self._sync_unmerged(recipe, lora)
+        elif self._fp8_group(lora):
+            with suppress(UserError):
+                self._sync_unmerged(recipe, lora)
+
+    def _sync_unmerged(self, recipe: Recipe, lora: Lora) -> None:
         obstacles = {
             "rollout.engine=sglang": self.config.engine != "vllm",
             "drafts from a head that train.mtp_loss trains": self.config.draft_tokens and recipe.train.mtp_loss,
@@ -202,8 +217,12 @@ class EngineSpec:
         }
         if found := [what for what, applies in obstacles.items() if applies]:
             raise UserError(f"rollout.merge_lora=false sends only adapters, which does not work with {found[0]}.")
-        self.serve_adapters(lora.rank)
+        self.serve_adapters(lora)
         self.syncs_adapter = True
+
+    def _fp8_group(self, lora: Lora) -> int:
+        ranks = 1 if self.config.expert_parallel else self.config.tp
+        return Fp8Base(self.source).expert_group(ranks) if lora.base == "fp8" else 0
 
     def _check(self) -> None:
         config, model = self.config, self.source.model

@@ -120,7 +120,8 @@ def _vllm(spec: EngineSpec, gpu_bytes: float) -> EngineEstimate:
         embeds = layers.start == 0 or (last and (model.tied_head or bool(drafts)))
         for kind, size in served_parameters(model, bool(drafts)).items():
             if kind.place in own or (embeds and kind.place == "embedding") or (last and kind.place == "end"):
-                weights += size / (tp if kind.split else 1)
+                in_fp8 = spec.fp8_group and kind.expert and kind.place != "end"
+                weights += size / (tp if kind.split else 1) * ((1 + 4 / spec.fp8_group) / 2 if in_fp8 else 1)
         if spec.adapter_rank:  # TP divides one of each pair of factors
             share = len(layers) / len(model.mixers) * (1 + 1 / tp) / 2
             weights += arguments["max_loras"] * adapter_parameters(model, spec.adapter_rank) * share

@@ -27,6 +27,8 @@ class Estimate:
     """What an export takes of its GPU. A save takes nothing there."""
     recomputed: float = 0.0
     """The fraction of its mixers and MLPs."""
+    in_fp8: float = 0.0
+    """The part of its weights that is offloaded with the optimizer."""
 
     @property
     def peak(self) -> float:
@@ -84,7 +86,7 @@ def _stage(recipe: Recipe, model: Architecture, stage: int, tokens: int, room: f
     counts = trained_parameters(recipe, model)
     adapters = sum(count for kind, count in counts.items() if kind.trained) if adapted else 0  # gathered whole, in fp32
     fraction = len(recomputed.blocks) / len(activations.kinds)
-    return Estimate(gpu, host, 12 * held.updated, EXPORT_BLOCKS + 4 * adapters, fraction)
+    return Estimate(gpu, host, 12 * held.updated, EXPORT_BLOCKS + 4 * adapters, fraction, held.in_fp8 * FP8_BYTES)
 
 
 @dataclass

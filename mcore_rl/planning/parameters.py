@@ -34,7 +34,7 @@ def trained_parameters(recipe: Recipe, model: Architecture) -> Counter[Kind]:
 
 
 def served_parameters(model: Architecture, drafts: bool) -> Counter[Kind]:
-    """Counts those of an engine, with the MTP head if it drafts."""
+    """Counts those of an engine, with the MTP head if it drafts. That lies at the `end`."""
     return _count(model, (0, None, None, "bfloat16"), drafts, False)
 
 

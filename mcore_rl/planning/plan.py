@@ -135,7 +135,8 @@ def _phases(plan: Plan, stages: list[Estimate], sync: SyncMemory) -> dict[str, P
     """A weight sync wakes the engines, so exports too are written beside an awake one."""
     rollout, syncing = plan.recipe.rollout, sync.trainer_gpu
     step = dict(max((stage.gpu for stage in stages), key=total))
-    idle = max(({"weights": one.gpu["weights"]} if plan.offloads else _lasting(one) for one in stages), key=total)
+    left = ({"weights": one.gpu["weights"] - one.in_fp8} if plan.offloads else _lasting(one) for one in stages)
+    idle = max(left, key=total)
     if plan.engine and rollout.colocate:
         step[rollout.engine_name] = RESERVE if rollout.sleeps else total(plan.engine.gpu)
         idle[rollout.engine_name] = total(plan.engine.gpu)
@@ -153,7 +154,7 @@ def _host(plan: Plan, stages: list[Estimate], sync: SyncMemory) -> tuple[Parts, 
         stage = stages[rank * len(stages) // len(trainer)]
         offloaded = stage.gpu["optimizer"] * plan.offloads
         own = *stage.host.items(), ("optimizer", offloaded), ("buffers", sync.trainer_host), ("processes", PROCESS)
-        for name, size in own:
+        for name, size in (*own, ("FP8 base", stage.in_fp8 * plan.offloads)):
             nodes[gpu.node][name] += size
         copies[gpu.node] += 0 if offloaded else stage.saved  # a save is written from the offloaded state
     for part in (part for engine in plan.arrangement.engines for part in engine):

@@ -185,7 +185,9 @@ class RolloutConfig:
     expert_parallel: bool = key(False, "Give each of a stage's `tp` ranks whole experts, not a slice of each.")
     gpu_memory: float = key(0.5, "The fraction of a GPU that an engine holds while awake.", above=0, max=1)
     sleep: bool = key(True, "A colocated engine frees its memory during updates, unless generation goes on in them.")
-    offload: bool | None = key(None, "Keep optimizer state on the host while engines are awake. Default: if needed.")
+    offload: bool | None = key(
+        None, "Keep optimizer state and an FP8 base on the host while engines are awake. Default: if needed."
+    )
     max_sequences: int = key(512, "The most responses that an engine generates at once.", min=1)
     cuda_graphs: bool = key(True, "Decode with CUDA graphs: faster, after a slower start.")
     decode_steps: int = key(
@@ -204,7 +206,9 @@ class RolloutConfig:
         "How weights reach the engines. `auto`: `ipc`, or else `host`, if colocated; `broadcast` if not.",
         choices=("auto", "ipc", "host", "broadcast"),
     )
-    merge_lora: bool = key(True, "If false, engines keep the base, and a sync in `rl` sends only the adapters.")
+    merge_lora: bool | None = key(
+        None, "If false, a sync in `rl` sends only the adapters. By default it does so for a MoE on the FP8 base."
+    )
     bucket_mib: float = key(512.0, "The size of the buffer through which weights reach the engines.", above=0)
     max_logprob_diff: float = key(0.5, "Stop when `rollout/logprob_diff_mean` passes this.", above=0)
     max_restarts: int = key(3, "How often in a run a dead engine is replaced.", min=0)

@@ -40,7 +40,7 @@ from mcore_rl.trainer.checkpoint.state import Contents, fill, load_checkpoint, l
 from mcore_rl.trainer.memory import recompute
 from mcore_rl.trainer.memory.fp8_layers import Fp8Layers, Fp8Weight
 from mcore_rl.trainer.memory.fsdp import Sharding
-from mcore_rl.trainer.memory.offload import HostCopies, Offloader, Reference, explaining_memory
+from mcore_rl.trainer.memory.offload import FrozenOffloader, HostCopies, Offloader, Reference, explaining_memory
 from mcore_rl.trainer.memory.pinned import short_nodes
 from mcore_rl.trainer.optim.optimizer import Held, Optimizer
 from mcore_rl.trainer.optim.overlap import WeightGathers
@@ -311,18 +311,24 @@ class Trainer:
         return load_checkpoint(Path(folder), self.weights, self.optimizer, self.source, self.lora)
 
     def offload(self) -> None:
-        """Leave only the weights on the GPU. Until `onload`, the trainer can score, save and export, but not train."""
+        """Leave only the weights on the GPU, and of an FP8 base only what is not rounded.
+
+        Until `onload`, the trainer can score, save and export, but not train.
+        """
         self.await_weights()
         self.optimizer.free_sharded_gradients()
         if not self._offloader.away:
             if self._save and self._offloader.kept:
                 self._save.wait_for_own_files()
             self._offloader.offload(self._host_copies().refreshed() if self._offloader.kept else {})
+            self._base_offloader.offload(self._base_offloader.copies)
         self.release_memory()
 
     @explaining_memory()
     def onload(self) -> None:
-        self._offloader.onload()
+        if self._offloader.away:
+            self._offloader.onload()
+            self._base_offloader.onload()
 
     def start_trace(self) -> None:
         """Profiles the ranks of the first data-parallel replica, until `write_trace`."""
@@ -344,6 +350,11 @@ class Trainer:
     def _offloader(self) -> Offloader:
         buffers = [buffer for chunk in self._chunks for buffer in chunk.buffers + chunk.expert_parallel_buffers]
         return Offloader(self.optimizer.own_tensors(), [buffer.grad_data for buffer in buffers], self.device)
+
+    @cached_property
+    def _base_offloader(self) -> FrozenOffloader:
+        stored = [tensor for shard in self.weights.shards if shard.fp8 for tensor in shard.fp8.stored]
+        return FrozenOffloader(stored, self.device)
 
     @cached_property
     def _contents(self) -> Contents:

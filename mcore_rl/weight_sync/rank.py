@@ -33,10 +33,10 @@ class SendingRank(TrainerRank):
     def open_channels(self, rendezvous: Rendezvous, endpoints: Sequence[tuple[Endpoint, TensorSet]]) -> str | None:
         return self.sender.open(rendezvous, endpoints)
 
-    def send(self, merged: bool = True) -> str | None:
-        """Sends the whole model, with any adapters `merged` in or left out."""
+    def send(self) -> str | None:
+        """Sends the whole model, with any adapters merged."""
         trainer = self.trainer
-        trained = trainer.weights.gather(trainer.source.rules, trainer.lora if merged else None, self._dtype)
+        trained = trainer.weights.gather(trainer.source.rules, trainer.lora, self._dtype)
         return self._send(self._tensors.of(trained, self.sender.sends))
 
     def describe_adapter(self) -> tuple[dict[str, list[int]], int, float]:

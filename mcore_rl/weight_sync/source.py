@@ -3,12 +3,14 @@
 import asyncio
 from collections.abc import Awaitable, Iterable, Sequence
 from itertools import count
+from pathlib import Path
 from typing import cast
 
 from mcore_rl.errors import EXPECTED, RunError
 from mcore_rl.inference.engine import AdapterEngine, Engine, EngineSpec
 from mcore_rl.inference.transfer.buckets import SyncError, first_line
 from mcore_rl.inference.transfer.channels import Rendezvous
+from mcore_rl.inference.transfer.files import FileWeights
 from mcore_rl.inference.transfer.routes import Peer, find_routes
 from mcore_rl.inference.transfer.source import WeightSource, sending_ends
 from mcore_rl.trainer.remote import RemoteTrainer
@@ -20,8 +22,10 @@ RECOVERY_SECONDS = 60
 
 
 class TrainerWeights(WeightSource):
-    def __init__(self, spec: EngineSpec, trainer: RemoteTrainer[SendingRank]) -> None:
+    def __init__(self, spec: EngineSpec, trainer: RemoteTrainer[SendingRank], model: Path) -> None:
+        """The engines read the base of a synced adapter from `model`."""
         super().__init__(spec)
+        self._base = FileWeights(spec, model, None, spec.base)
         self._trainer, self._openings = trainer, count()
         self._senders: list[Peer] = []
         self.transport = spec.config.transport
@@ -35,7 +39,7 @@ class TrainerWeights(WeightSource):
         return f"{what} reach {name} by {ways}{f', from {senders} ranks' if senders > 1 else ''}."
 
     async def open(self, engines: Sequence[Engine]) -> None:
-        self._sent_base = False
+        self._has_base = False
         try:
             failure = await self._open(engines)
         except EXPECTED:
@@ -51,15 +55,16 @@ class TrainerWeights(WeightSource):
             raise RunError(f"The {self.transport} transport for weights did not open: {failure}")
 
     async def transfer(self, engines: Sequence[Engine]) -> None:
-        """The base of a synced adapter is sent once after each `open`, since an engine may then be new."""
-        trainer, merged = self._trainer, not self.spec.syncs_adapter
-        if merged or not self._sent_base:
-            await self._exchange(trainer.all(SendingRank.send, merged), (engine.update() for engine in engines))
-            self._sent_base = True
-        if not merged:
-            adapter = (await trainer.each(SendingRank.describe_adapter, [()]))[0]
-            updates = (cast(AdapterEngine, engine).update_adapter(*adapter) for engine in engines)
-            await self._exchange(trainer.all(SendingRank.send_adapter), updates)
+        trainer = self._trainer
+        if not self.spec.syncs_adapter:
+            await self._exchange(trainer.all(SendingRank.send), (engine.update() for engine in engines))
+            return
+        if not self._has_base:  # after an `open`, an engine may be new
+            await self._base.transfer(engines)
+            self._has_base = True
+        adapter = (await trainer.each(SendingRank.describe_adapter, [()]))[0]
+        updates = (cast(AdapterEngine, engine).update_adapter(*adapter) for engine in engines)
+        await self._exchange(trainer.all(SendingRank.send_adapter), updates)
 
     async def _exchange(self, sends: Awaitable[list[str | None]], updates: Iterable[Awaitable[None]]) -> None:
         sending = asyncio.ensure_future(sends)

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
+from mcore_rl.bridges.locate import model_folder
 from mcore_rl.distributed.ray.placement import place
 from mcore_rl.errors import Interrupted
 from mcore_rl.inference.engine import EngineSpec
@@ -29,7 +30,7 @@ class WeightSync:
         trainer_slots, engine_slots = place(recipe.rollout, world_size(recipe.parallel), spec.on_gpu, recipe.parallel)
         self.trainer = stack.enter_context(closing(RemoteTrainer(loop, trainer_slots, SendingRank)))
         self.pool = stack.enter_context(closing(EnginePool(loop, spec, engine_slots)))
-        self.weights = TrainerWeights(spec, self.trainer)
+        self.weights = TrainerWeights(spec, self.trainer, model_folder(recipe.model.path))
         self._recipe, self._loop, self._stopwatch, self._offloads = recipe, loop, stopwatch, False
 
     def start(self, checkpoint: Path | None = None, version: int = 0) -> None:
@@ -75,7 +76,8 @@ class WeightSync:
         self._offloads = self.pool.spec.on_gpu and await self._is_crowded()
         if self._offloads:
             await self._warm_up()
-            log.info("The optimizer's state moves to host memory between updates.")
+            base = " and the FP8 base move" if recipe.lora.base == "fp8" else " moves"
+            log.info(f"The optimizer's state{base} to host memory between updates.")
             await self.trainer.all(SendingRank.call, "offload")
 
     async def _warm_up_beside_engines(self, built: Awaitable[None]) -> None:

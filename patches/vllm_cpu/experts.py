@@ -51,18 +51,26 @@ def held_experts(
     for expert in chosen[chosen >= 0].unique().tolist():
         rows, places = torch.nonzero(chosen == expert).T
         first, second = (None if bias is None else bias[expert] for bias in (experts.w1_bias, experts.w2_bias))
-        inner = functional.linear(hidden_states[rows], w1[expert], first)
+        inner = functional.linear(hidden_states[rows], _weight(w1, expert, hidden_states.dtype), first)
         if lora:
             slots = lora.punica_wrapper.token_lora_indices[rows]
             pairs = zip(lora.w13_lora_a_stacked, lora.w13_lora_b_stacked, strict=True)
             parts = [_adapted(hidden_states[rows], slots, a[:, expert], b[:, expert]) for a, b in pairs]
             inner += torch.stack(parts, 2 if activation.value == "swigluoai" else 1).flatten(1)
         inner = ACTIVATIONS[activation.value](inner)
-        outer = functional.linear(inner, w2[expert], second)
+        outer = functional.linear(inner, _weight(w2, expert, inner.dtype), second)
         if lora:
             outer += _adapted(inner, slots, lora.w2_lora_a_stacked[0][:, expert], lora.w2_lora_b_stacked[0][:, expert])
         total[rows] += topk_weights[rows, places, None] * outer
     output.copy_(total)
+
+
+def _weight(stack: Any, expert: int, dtype: torch.dtype) -> Tensor:
+    """A stack of bytes is in FP8, and carries its scales."""
+    if stack.dtype != torch.uint8:
+        return stack[expert]
+    values, scales = stack[expert].view(torch.float8_e4m3fn).float(), stack.scales[expert]
+    return (values.view(*scales.shape, -1) * scales[:, :, None]).flatten(1).to(dtype)
 
 
 def _adapted(x: Tensor, slots: Tensor, a: Tensor, b: Tensor) -> Tensor:

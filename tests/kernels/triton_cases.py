@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from mcore_rl.bridges.architecture import Indexer
 from mcore_rl.kernels import (
@@ -28,6 +29,7 @@ from mcore_rl.kernels.triton import softmax as fast_softmax
 from mcore_rl.kernels.triton import swiglu as fast_swiglu
 from mcore_rl.kernels.triton.convolution import ConvSilu
 from mcore_rl.kernels.triton.decay import DecayAndBeta
+from mcore_rl.kernels.triton.fp8_experts import Blocks, multiply
 from mcore_rl.kernels.triton.gate import SigmoidGate
 from mcore_rl.kernels.triton.gated_norm import GatedNorm
 from mcore_rl.kernels.triton.latent import KeysAndValues, RotateTail
@@ -356,3 +358,31 @@ def test_sampled_logprobs(size):
     logits[1, :8500] = -math.inf
     expected = logits.double().log_softmax(1).gather(1, tokens).float()
     torch.testing.assert_close(sampled_logprobs(logits, tokens.int()), expected, atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("size", "group", "second"), [(16, 16, False), (64, 128, True), (0, 32, False), (0, 64, True)])
+def test_fp8_experts(size, group, second):
+    """Every code but NaN occurs. Expert 1 is empty, and 3 is another rank's. Size 0 has a block for each pair."""
+    dtype = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
+    chosen = torch.tensor([0, 2, 3, 4], device=DEVICE)[random(37 if size else 3, 4).topk(2).indices].flatten()
+    codes = torch.randint(256, (5, 136, 256), dtype=torch.uint8, device=DEVICE)
+    codes[codes % 128 == 127] = 0
+    codes[:, 0] &= 0x87  # a row of subnormal numbers
+    scales = (4 * random(5, 136, 256 // group)).exp()
+    x = (30 * random(len(chosen) // (1 if second else 2), 256)).to(dtype)
+    factors = random(len(chosen)) if second else None
+
+    pairs, experts = None, chosen
+    if size:
+        parts = [part for expert in (0, 2, 3, 4) for part in (chosen == expert).nonzero()[:, 0].split(size)]
+        pairs = torch.cat([F.pad(part, (0, size - len(part)), value=len(chosen)) for part in parts])
+        experts = torch.stack([chosen[part[0]] for part in parts])
+    used = torch.tensor([len(experts) * (size or 16)], device=DEVICE)
+    experts = F.pad(experts.where(experts != 3, -1), (0, 2), value=99)  # blocks past `used` hold anything
+    out = torch.full((len(chosen), 136), math.nan, dtype=dtype, device=DEVICE)
+    multiply(x, codes, scales, factors, Blocks(size or 16, pairs, experts, used), out)
+
+    weights = codes.view(torch.float8_e4m3fn).double() * scales.repeat_interleave(group, 2)
+    rows = x.double().repeat_interleave(len(chosen) // len(x), 0)
+    expected = (weights[chosen] @ rows[:, :, None])[:, :, 0] * ((chosen != 3) * (factors if second else 1))[:, None]
+    assert ((out - expected).norm(dim=0) / expected.norm(dim=0)).max() < (1e-5 if dtype == torch.float32 else 5e-3)

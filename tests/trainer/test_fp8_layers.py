@@ -132,6 +132,25 @@ def test_each_family_computes_the_same_as_with_those_values_in_place(toys, model
     assert_close(actual, expected, 1e-6)
 
 
+def around_offloading(recipe):
+    trainer = build(recipe)
+    stored = [tensor for shard in trainer.weights.shards if shard.fp8 for tensor in shard.fp8.stored]
+    first = {tensor.data_ptr() for tensor in stored}
+    weights, places = arrays(trainer.export_weights()), []
+    for _ in range(2):
+        trainer.offload()
+        places.append({tensor.data_ptr() for tensor in stored})
+        assert_close(arrays(trainer.export_weights()), weights, 0)
+        trainer.onload()
+        assert not places[-1] & {tensor.data_ptr() for tensor in stored}
+    assert places[0] == places[1] and not places[0] & first
+    return results_of(trainer, SAMPLES), results_of(build(recipe), SAMPLES)
+
+
+def test_offloading_takes_the_base_along_and_copies_it_once(toys):
+    assert_close(*on_ranks(around_offloading, toys("short-moe"), "lora.rank=4 lora.base=fp8"), 0)
+
+
 def base_weights(recipe):
     trainer = build(recipe)
     return arrays(trainer.export_weights()), sum(bool(shard.fp8) for shard in trainer.weights.shards)

@@ -1,5 +1,7 @@
-"""With `rollout.merge_lora=false`, real vLLM keeps the base and gets only the adapters."""
+"""With `rollout.merge_lora=false`, real vLLM keeps the base, its experts also in FP8, and gets only the adapters."""
 
+import json
+import re
 from contextlib import contextmanager
 
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 import torch
 
 from mcore_rl import load_recipe
+from mcore_rl.cli import main
 from mcore_rl.data.sample import Sample
 from mcore_rl.errors import RunError, UserError
 from mcore_rl.inference.engine import Sampling
@@ -16,6 +19,8 @@ from mcore_rl.planning.memory import GIB
 from mcore_rl.planning.nodes import Cluster
 from mcore_rl.planning.plan import Planner
 from mcore_rl.recipe.layout import resolve_layout
+from mcore_rl.toy.model import write_toy
+from tests.bridges import test_block_fp8
 from tests.support.models import published
 from tests.support.rl import in_trainer, running
 
@@ -105,6 +110,36 @@ def test_the_engine_follows_the_trainer(toys, tmp_path, model, settings):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("model", ["qwen3-next", "lfm2-moe", "gpt-oss", "nemotron-latent", "granite-moe"])
+def test_the_engine_follows_the_trainer_on_the_fp8_base(toys, tmp_path, model):
+    with started(toys(model), tmp_path, "lora.base=fp8") as rig:
+        assert rig.pool.spec.fp8_group == (0 if model == "gpt-oss" else 16)
+        assert_follows(rig)
+
+
+@pytest.mark.parametrize(
+    ("toy", "is_published", "settings", "group"),
+    [
+        ("qwen3-moe", False, "", 32),
+        pytest.param("gemma-moe", False, "rollout.tp=2", 16, marks=pytest.mark.full),
+        pytest.param("qwen3-moe", True, "rollout.tp=2 rollout.expert_parallel=true", 32, marks=pytest.mark.full),
+    ],
+)
+def test_fp8_experts_have_the_trainers_values(toys, tmp_path, monkeypatch, toy, is_published, settings, group):
+    """Both sides compute in fp32. Blocks end inside the experts, and TP cuts through them."""
+    config = json.loads((toys(toy) / "config.json").read_text())
+    config.get("text_config", config).update(hidden_size=160, moe_intermediate_size=160)
+    model = write_toy(tmp_path / "toy", config, noisy=True)
+    if is_published:
+        monkeypatch.setattr(test_block_fp8, "BLOCK", (128, 128))
+        test_block_fp8.quantise(model)
+    with started(model, tmp_path, f"model.dtype=float32 lora.base=fp8 rollout.merge_lora=null {settings}") as rig:
+        assert (rig.pool.spec.syncs_adapter, rig.pool.spec.fp8_group) == (True, group)
+        moved, gap = learn_and_sync(rig)
+    assert moved > 0.1 and gap < (5e-3 if is_published else 1e-4), gap  # the trainer rounds such products to bf16
+
+
+@pytest.mark.full
 def test_factors_that_no_layer_takes_stop_the_run(toys, tmp_path):
     settings = "rollout.engine_args.lora_target_modules=[o_proj]"
     with pytest.raises(RunError, match="no place for the adapter"), started(toys("qwen3"), tmp_path, settings):
@@ -129,3 +164,16 @@ def test_the_plan_has_room_on_the_host_for_a_sleeping_engines_base(settings, gib
     recipe.parallel = resolve_layout(recipe.parallel, spec.source.model, 1)
     plan = Planner(spec.source.model, cluster, 1024).plan(recipe, estimate_engine(spec, cluster.gpu_bytes))
     assert plan.host.get("sleeping engines", 0) / GIB == pytest.approx(gib, abs=0.1)
+
+
+def test_rl_of_the_35b_fits_on_one_gpu_with_three_keys(tmp_path, capsys):
+    """It has 32.2 billion weights in routed experts, which take 30.9 GiB in FP8, and 60 in bf16."""
+    (tmp_path / "rl.yaml").write_text("{data: {max_length: 512}, rollout: {max_new_tokens: 4096}}")
+    words = f"plan {tmp_path}/rl.yaml model.path={published('Qwen3.5-35B-A3B')} lora.rank=16 --gpus 1".split()
+    assert main(words) == 1
+    assert "It fits with lora.base=fp8" in capsys.readouterr().err
+    assert main([*words, "--host-memory", "128", "lora.base=fp8"]) == 0
+    printed = capsys.readouterr().out
+    assert "No layout fits" not in printed
+    assert 30.9 + 4.6 < float(re.search(r"vLLM, GiB +GPU\nweights +(\S+)", printed)[1]) < 40
+    assert main([*words, "lora.base=fp8", "rollout.merge_lora=true"]) == 1

@@ -1,15 +1,22 @@
 """Loads an update into one rank's part of an engine's model, and accounts for it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import batched
 from typing import Any
 
 import torch
 
+from mcore_rl.bridges.formats import open_model
+from mcore_rl.bridges.fp8_base import Fp8Base
+from mcore_rl.bridges.quantised import SCALES
 from mcore_rl.bridges.source import MTP
 from mcore_rl.inference.transfer.buckets import BucketEntry, SyncError, Unpacker, first_line
 from mcore_rl.inference.transfer.files import read_tensors
 from mcore_rl.inference.transfer.receiver import Receiver
+
+EXPERT_TENSORS = 96
+"""So many are loaded at once, as each call costs the engine a table of all its experts."""
 
 
 class Loader:
@@ -31,13 +38,13 @@ class Loader:
         self._model, self._mtp_head, self._renamed = model, mtp_head, renamed
         self._shapes, self._unused, self._reloading = shapes, unused, reloading
 
-    def update(self, receiver: Receiver, files: Sequence[Any] | None) -> str | None:
+    def update(self, receiver: Receiver, files: Sequence[Any] | None, fp8_group: int = 0) -> str | None:
         """Reads a model's and an adapter's folder, or else receives. A failure is returned, for all ranks to go on."""
         try:
             self._begin()
             with self._reloading():
                 if files:
-                    self._read_files(*files)
+                    self._read_files(fp8_group, *files)
                 elif failure := receiver.receive(self._take_bucket):
                     raise SyncError(failure)
                 self._unpacker.finish()
@@ -55,9 +62,24 @@ class Loader:
     def _take_bucket(self, bucket: torch.Tensor, manifest: Sequence[BucketEntry]) -> None:
         self._load(self._unpacker.unpack(bucket, manifest))
 
-    def _read_files(self, model: str, adapter: str | None, base: str) -> None:
-        for name, tensor in read_tensors(self._shapes, model, adapter, base):
+    def _read_files(self, fp8_group: int, model: str, adapter: str | None, base: str) -> None:
+        in_fp8 = Fp8Base(open_model(model)) if fp8_group else None
+        others = [name for name in self._shapes if not (in_fp8 and name in in_fp8.experts)]
+        for name, tensor in read_tensors(others, model, adapter, base):
             self._load([self._unpacker.accept(name, tensor)])
+        if in_fp8:
+            for batch in batched(self._fp8_experts(in_fp8, fp8_group), EXPERT_TENSORS):
+                self._model.load_weights(batch)
+
+    def _fp8_experts(self, base: Fp8Base, group: int) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yields their bytes and their scales, under the engine's names. They are rounded on its device."""
+        device = next(self._model.parameters()).device
+        for name in filter(base.experts.__contains__, self._shapes):
+            rows, theirs = base.quantised(name, 0, self._shapes[name][0], device), self._renamed.get(name, name)
+            assert rows is not None
+            self._unpacker.accept(name, rows.values)
+            yield theirs, rows.values.view(torch.uint8)
+            yield theirs + SCALES, rows.scales[:, ::group].contiguous()
 
     @torch.no_grad()
     def _check_weights(self) -> None:

@@ -14,7 +14,7 @@ from mcore_rl.inference.engine import EngineSpec
 from mcore_rl.inference.layout import graph_sizes
 from mcore_rl.inference.vllm.drafts.arguments import draft_arguments
 from mcore_rl.inference.vllm.drafts.depth import SPARE_SEQUENCES
-from mcore_rl.inference.vllm.environment import OUR_LOGPROBS
+from mcore_rl.inference.vllm.environment import FP8_GROUP, OUR_LOGPROBS
 from mcore_rl.inference.vllm.pages import page_of
 from mcore_rl.utils.hugging_face import built_in_type
 
@@ -151,7 +151,10 @@ def engine_arguments(spec: EngineSpec, folder: Path) -> dict[str, Any]:
         graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "decode_cudagraph_capture_request_sizes": sizes}
         arguments["compilation_config"] = {"mode": 0, "prefill_cudagraph_capture_token_sizes": []} | graphs
     derived = {name: arguments[name] for name in ("speculative_config", "max_num_seqs") if spec.adapts_depth}
-    return arguments | config.engine_args | derived | {"enable_prefix_caching": spec.prefix_cache}
+    arguments |= config.engine_args | derived | {"enable_prefix_caching": spec.prefix_cache}
+    if spec.fp8_group:
+        arguments["additional_config"] = arguments.get("additional_config", {}) | {FP8_GROUP: spec.fp8_group}
+    return arguments
 
 
 def _config(spec: EngineSpec) -> dict[str, Any]:

@@ -24,9 +24,10 @@ from mcore_rl.inference.transfer.channels import Endpoint, Rendezvous, locate
 from mcore_rl.inference.transfer.loader import Loader
 from mcore_rl.inference.transfer.receiver import Receiver
 from mcore_rl.inference.transfer.routes import HEAD, Location, TensorSet
+from mcore_rl.inference.vllm import fp8_experts
 from mcore_rl.inference.vllm.adapter import load_adapter, receive_factors
 from mcore_rl.inference.vllm.drafts.drafter import Drafter
-from mcore_rl.inference.vllm.environment import OUR_LOGPROBS, RENDEZVOUS
+from mcore_rl.inference.vllm.environment import FP8_GROUP, OUR_LOGPROBS, RENDEZVOUS
 from mcore_rl.patches import adapted_heads, flashinfer_jit, parallel_autotuning
 
 flashinfer_jit.apply()
@@ -68,6 +69,9 @@ class Worker(Base):
         adapts_depth = drafts and drafts.uses_dynamic_speculative_decoding()
         if adapts_depth and current_platform.supports_fp8():
             drafts.draft_lm_head_quantization = "fp8"  # most of a draft's time. The model verifies with its own
+        self._fp8_group = self.vllm_config.additional_config.get(FP8_GROUP, 0)
+        if self._fp8_group:
+            fp8_experts.install(self._fp8_group)
         with adapted_heads.loading(lora, current_platform.is_cpu()) if lora else nullcontext():
             super().load_model(**options)
         if adapts_depth:
@@ -128,7 +132,7 @@ class Worker(Base):
         return self._receiver.open(Rendezvous(*rendezvous), [Endpoint(*end) for end in ends[self.rank]])
 
     def take_update(self, files: list[Any] | None) -> str | None:
-        return self._loader.update(self._receiver, files)
+        return self._loader.update(self._receiver, files, self._fp8_group)
 
     def take_adapter(self, shapes: dict[str, list[int]], rank: int, alpha: float, multimodal: bool) -> str | None:
         own = {name: shape for name, shape in shapes.items() if name in self._shard}

@@ -47,11 +47,12 @@ def for_serving(given: Recipe, source: Source, gpus: int, cluster: Cluster | Non
     # Clients' batches have any size, so each micro-batch decides for itself.
     recipe = recipe.unless_set({"train.recompute": "auto" if recipe.model.backend == "native" else "full"})
     longest = recipe.data.max_length + recipe.rollout.max_new_tokens
-    context = min(longest, most_positions(source, longest))
+    context, lora = min(longest, most_positions(source, longest)), choose_lora(recipe.lora, source)
+    assert lora is not None
 
     def engine(recipe: Recipe) -> EngineSpec:
         spec = EngineSpec.of(recipe, source, context, gpus > 0, False, sleeps=False)
-        spec.serve_adapters(recipe.lora.rank)
+        spec.serve_adapters(lora)
         return spec
 
     if cluster:
@@ -62,6 +63,4 @@ def for_serving(given: Recipe, source: Source, gpus: int, cluster: Cluster | Non
     recipe = recipe.with_values({"parallel.overlap": False})
     recipe = checked_for_training(recipe, source, trainer_gpus(recipe.rollout, gpus))
     count_engines(recipe.rollout, world_size(recipe.parallel), gpus > 0)
-    lora = choose_lora(recipe.lora, source)
-    assert lora is not None
     return recipe, lora, engine(recipe)

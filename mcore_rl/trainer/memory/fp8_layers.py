@@ -41,9 +41,14 @@ class Fp8Weight:
                 own = base.rows(name, start, stop)[:, left : left + width]
                 self._exact.append((place, own.to(self.weight, copy=True)))
 
+    @property
+    def stored(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """They lie on the host while the trainer is offloaded."""
+        return self._values, self._scales
+
     def write_into(self, out: torch.Tensor) -> torch.Tensor:
-        groups = self._scales.numel()
-        dequantise(out.view(groups, -1), self._values.view(groups, -1), self._scales.view(groups, 1))
+        groups, (values, scales) = self._scales.numel(), (one.to(out.device, non_blocking=True) for one in self.stored)
+        dequantise(out.view(groups, -1), values.view(groups, -1), scales.view(groups, 1))
         for place, rows in self._exact:
             out.flatten(0, -2)[place] = rows
         return out

@@ -78,6 +78,14 @@ class Offloader:
         self.away = False
 
 
+class FrozenOffloader(Offloader):
+    """For tensors that never change, and so are copied to the host only once."""
+
+    def __init__(self, frozen: Sequence[torch.Tensor], device: torch.device) -> None:
+        super().__init__(frozen, [], device)
+        self.copies = HostCopies(frozen, device).refreshed()
+
+
 class Reference:
     """A second set of weights for the same modules."""
 
