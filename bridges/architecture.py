@@ -254,6 +254,10 @@ class Architecture:
         return changed
 
     @property
+    def is_gemma(self) -> bool:
+        return self.model_type.startswith("gemma4")
+
+    @property
     def drafter(self) -> "Architecture":
         """The layer of the MTP head, as a model."""
         return replace(self, mixers=(self.mtp_mixer,), feed_forwards=(), overrides=())

@@ -22,7 +22,7 @@ class Rotation(NamedTuple):
 
     @classmethod
     def of(cls, model: Architecture) -> "Rotation":
-        if model.post_norms:  # Gemma has a table for each kind of layer, and no scaling
+        if model.is_gemma:  # Gemma has a table for each kind of layer, and no scaling
             return cls([], 1.0)
         tables = RotaryTables(model, torch.device("cpu"))
         return cls(tables.frequencies.tolist(), float(tables.scale))

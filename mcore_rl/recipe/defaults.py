@@ -11,6 +11,8 @@ CLIPS = {"gspo": (3e-4, 4e-4), "cispo": (1.0, 4.0)}
 """GSPO's are its paper's. CISPO bounds its weight only from above."""
 DRAFT_TOKENS, MTP_LOSS = 3, 0.01
 """Adam undoes the loss's scale. It is small so that the head's gradient does not weigh in the policy's clipping."""
+MOST_REPLAYED = 7
+"""The deepest drafts with which vLLM has ReplaySSM."""
 KEPT = (
     *("train.lr", "preference.beta", "reward.function", "data.on_error", "rollout.max_turns", "rollout.agent_history"),
     *("algorithm.clip_low", "algorithm.clip_high", "algorithm.correction", "algorithm.router_replay"),
@@ -39,7 +41,7 @@ def by_method(recipe: Recipe, job: str) -> dict[str, Any]:
 
 def adapts_depth(model: Architecture, draft_tokens: int) -> bool:
     """Whether drafts have no fixed depth, and go with the prefix cache and router replay. That takes ReplaySSM."""
-    return model.model_type.removesuffix("_text") in ("qwen3_5", "qwen3_5_moe") and 0 < draft_tokens < 8
+    return model.model_type.removesuffix("_text") in ("qwen3_5", "qwen3_5_moe") and 0 < draft_tokens <= MOST_REPLAYED
 
 
 def can_replay_routes(recipe: Recipe, model: Architecture) -> bool:

@@ -34,19 +34,17 @@ def shrink(config: dict[str, Any], layers: int = 8, experts: int = 16, vocab_siz
         "split_ngram_parts": 2,
     }
     text |= {name: min(text[name], limit) for name, limit in limits.items() if text.get(name)}
-    text["pad_token_id"] = 0 if model.post_norms else None  # Gemma puts it in place of the tokens of images
+    text["pad_token_id"] = 0 if model.is_gemma else None  # Gemma puts it in place of the tokens of images
     if model.attention.indexer:  # with few heads, many blocks have the score 0, and implementations break ties apart
         text["indexer_n_heads"] = 32
     text |= {name: min(text[name], 1) for name in ("first_k_dense_replace", "num_dense_layers") if name in text}
     if "mamba_d_head" in text:  # Granite derives its heads' size from the hidden size
         text["mamba_d_head"] = text["mamba_expand"] * text["hidden_size"] // text["mamba_n_heads"]
     text |= {name: text["hidden_size"] for name in ("block_dim", "conv_dim") if name in text}  # vLLM reads LFM2's
-    if not (model.vision_blocks or model.post_norms) and "vision_config" in config:
+    if not (model.vision_blocks or model.is_gemma) and "vision_config" in config:
         config["vision_config"] = None
     elif config.get("vision_config"):
-        config["vision_config"] |= (
-            GEMMA_VISION if model.post_norms else VISION | {"out_hidden_size": text["hidden_size"]}
-        )
+        config["vision_config"] |= GEMMA_VISION if model.is_gemma else VISION | {"out_hidden_size": text["hidden_size"]}
         config |= {name: min(config[name], vocab_size - 1 - at) for at, name in enumerate(MARKERS) if name in config}
     return config
 

@@ -16,6 +16,7 @@ from mcore_rl.inference.vllm.drafts.arguments import draft_arguments
 from mcore_rl.inference.vllm.drafts.depth import SPARE_SEQUENCES
 from mcore_rl.inference.vllm.environment import FP8_GROUP, OUR_LOGPROBS
 from mcore_rl.inference.vllm.pages import page_of
+from mcore_rl.recipe.defaults import MOST_REPLAYED
 from mcore_rl.utils.hugging_face import built_in_type
 
 MULTIMODAL = {"qwen3_5": "Qwen3_5ForConditionalGeneration", "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration"}
@@ -82,7 +83,9 @@ def renamed(spec: EngineSpec) -> dict[str, str]:
 
 def replays_states(spec: EngineSpec) -> bool:
     """Whether vLLM has ReplaySSM here, which writes a recurrent state back only every 16 tokens."""
-    return spec.on_gpu and spec.family in REPLAY_SSM and spec.config.pp == 1 and spec.config.draft_tokens < 8
+    return (
+        spec.on_gpu and spec.family in REPLAY_SSM and spec.config.pp == 1 and spec.config.draft_tokens <= MOST_REPLAYED
+    )
 
 
 def engine_dtype(spec: EngineSpec) -> str:

@@ -25,7 +25,7 @@ def constraint_of(request: Request, parser: TurnParser) -> dict[str, Any] | None
     elif request.tools and request.reads_calls:  # the model may still call a tool on the way to its answer
         answer = {"type": "json_schema", "json_schema": request.schema}
         either = {"type": "or", "elements": [_calls(request, "required", parser).model_dump()["format"], answer]}
-        constraint = {"structural_tag": json.dumps({"type": "structural_tag", "format": either})}
+        constraint = harmony.as_constraint(either)
     else:
         constraint = {"json": json.dumps(request.schema)}
     try:

@@ -48,17 +48,17 @@ def constraint_for(tools: list[dict[str, Any]], schema: dict[str, Any] | None) -
     if schema is not None:
         forms["<|channel|>final"] = schema
     choices = [_behind(header + BODY, {"type": "json_schema", "json_schema": form}) for header, form in forms.items()]
-    return _tag({"type": "or", "elements": choices})
+    return as_constraint({"type": "or", "elements": choices})
 
 
 def after_reasoning(constraint: dict[str, str]) -> dict[str, str]:
     """The prompt has opened only a turn's first message."""
-    return _tag(_behind(START, json.loads(constraint["structural_tag"])["format"]))
+    return as_constraint(_behind(START, json.loads(constraint["structural_tag"])["format"]))
 
 
 def _behind(text: str, rest: dict[str, Any]) -> dict[str, Any]:
     return {"type": "sequence", "elements": [{"type": "const_string", "value": text}, rest]}
 
 
-def _tag(form: dict[str, Any]) -> dict[str, str]:
+def as_constraint(form: dict[str, Any]) -> dict[str, str]:
     return {"structural_tag": json.dumps({"type": "structural_tag", "format": form})}

@@ -143,7 +143,7 @@ class Batcher:
         tokens, positions = np.zeros(total, np.int64), np.zeros((3, total), np.int64)
         predictors, targets, numbers = ([np.zeros(0, np.int64)] for _ in range(3))
         images: dict[int, ImageSpan] = {}
-        has_grids = not self.model.post_norms  # Gemma numbers an image's tokens like any others
+        has_grids = not self.model.is_gemma  # Gemma numbers an image's tokens like any others
         for sample, path, first in zip(samples, paths, firsts, strict=True):
             tokens[path], positions[:, path] = sample.tokens, sample.positions() if has_grids else np.arange(len(path))
             predictors.append(path[:-1][sample.loss_mask[1:]])
