@@ -6,26 +6,29 @@ from typing import Any
 
 import torch
 from fla.modules.causal_conv1d import causal_conv1d
-from liger_kernel.transformers import apply_liger_kernel_to_qwen3_5
+from liger_kernel.transformers import apply_liger_kernel_to_qwen3_5, apply_liger_kernel_to_qwen3_5_moe
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 from transformers.models.qwen3_5 import modeling_qwen3_5
+from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe
 
-from benchmarks.workload import packed
+from benchmarks.workload import device, packed
 from mcore_rl.data.sample import Sample
 
 
 class Liger:
+    attention = "torch_varlen"
+
     def __init__(self, folder: Path, config: dict[str, Any], options: Namespace) -> None:
         # flash-attn and causal-conv1d have no wheels for this torch, so torch's and fla's kernels take their places.
-        modeling_qwen3_5.causal_conv1d_fn = self._convolve
-        apply_liger_kernel_to_qwen3_5()
+        modeling_qwen3_5.causal_conv1d_fn = modeling_qwen3_5_moe.causal_conv1d_fn = self._convolve
+        (apply_liger_kernel_to_qwen3_5_moe if "num_experts" in config else apply_liger_kernel_to_qwen3_5)()
         self._build(config, options)
 
     def _build(self, config: dict[str, Any], options: Namespace) -> None:
         AttentionInterface.register("torch_varlen", self._attend)
-        self.pack, settings = options.pack, {"dtype": torch.bfloat16, "attn_implementation": "torch_varlen"}
-        with torch.device("cuda"):
+        self.pack, settings = options.pack, {"dtype": torch.bfloat16, "attn_implementation": self.attention}
+        with torch.device(device()):
             self.model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), **settings).train()
 
     def forward_backward(self, samples: list[Sample]) -> float:
@@ -34,7 +37,7 @@ class Liger:
         for batch in packed(samples, self.pack):
             tokens, self._bounds, self._longest = batch
             starts = self._bounds[:-1].repeat_interleave(self._bounds.diff(), output_size=tokens.numel())
-            positions = (torch.arange(tokens.numel(), device="cuda") - starts)[None]
+            positions = (torch.arange(tokens.numel(), device=device()) - starts)[None]
             pack = {"cu_seq_lens_q": self._bounds, "cu_seq_lens_k": self._bounds}
             pack |= {"max_length_q": self._longest, "max_length_k": self._longest}
             loss = self._loss(tokens, position_ids=positions, use_cache=False, **pack)
@@ -66,5 +69,6 @@ class Peft(Liger):
         self.model.gradient_checkpointing_enable({"use_reentrant": False})
         for layer in self.model.model.layers[options.recomputed :]:
             layer.gradient_checkpointing = False
-        adapters = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
+        experts = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"] if "num_experts" in config else None
+        adapters = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", target_parameters=experts)
         get_peft_model(self.model, adapters, autocast_adapter_dtype=False)  # it changes the model in place

@@ -23,6 +23,7 @@ CONTENDERS = {
     "peft": "liger.Peft",
     "megatron-hybrid": "megatron_hybrids.Hybrids",
     "transformers": "transformers_hybrids.Hybrids",
+    "transformers-plain": "transformers_hybrids.Plain",
 }
 
 

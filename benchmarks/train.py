@@ -15,6 +15,7 @@ RESULTS = Path(__file__).with_name("results") / "training.json"
 OURS, OURS_FP8 = {"ours": "ours"}, {"ours in FP8": "ours model.fp8=true"}
 MEGATRON, MEGATRON_FP8 = {"Megatron + TE": "megatron"}, {"Megatron + TE in FP8": "megatron-fp8"}
 HYBRID, TRANSFORMERS = {"Megatron + TE": "megatron-hybrid"}, {"transformers": "transformers"}
+PLAIN = {"transformers": "transformers-plain"}
 BOTH_TYPES = OURS | MEGATRON | OURS_FP8 | MEGATRON_FP8
 LORA, ON_HOST = "ours lora.rank=16 train.recompute=auto", "ours train.optimizer_on_host=true"
 
@@ -40,6 +41,11 @@ CASES = {
         "9B --length 32768 --recomputed 24",
         {"ours": LORA, "transformers + PEFT": "peft"},
     ),
+    "expert-lora": Case(
+        "Qwen3.5-35B-A3B, 4 layers, LoRA on the experts too",
+        "35B-A3B-4-layers --recomputed 0",
+        {"ours": "ours lora.rank=16", "transformers + PEFT": "peft"},
+    ),
     "long": Case(
         "Qwen3.5-2B, 131,072 tokens, optimizer on the host",
         "2B --length 131072 --repeats 1",
@@ -51,6 +57,13 @@ CASES = {
     "granite": Case("granite-4.0-h-tiny, 10 layers", "Granite-4-H-Tiny-10-layers --no-step", OURS | TRANSFORMERS),
     "deepseek": Case("DeepSeek-V3, 3 layers, 32 experts", "DeepSeek-V3-3-layers --no-step", OURS | HYBRID),
     "kimi": Case("Kimi-Linear-48B-A3B, 4 layers", "Kimi-Linear-4-layers --no-step", OURS | HYBRID),
+    "qwen4": Case(
+        "Qwen4-35B-A3B, 4 layers without n-grams, 8,192 tokens",
+        "Qwen4-35B-A3B-4-layers --length 8192 --no-step",
+        OURS | PLAIN,
+    ),
+    "gpt-oss": Case("gpt-oss-20b, 4 layers", "gpt-oss-20b-4-layers --pack 8192 --no-step", OURS | PLAIN),
+    "gemma": Case("Gemma 4 26B-A4B, 6 layers", "Gemma-4-26B-A4B-6-layers --pack 8192 --no-step", OURS | PLAIN),
 }
 
 

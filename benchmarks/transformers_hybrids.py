@@ -1,4 +1,4 @@
-"""transformers' Nemotron-H, Granite 4 H and LFM2, packed, with the fastest kernels that need nothing built.
+"""transformers' other families, packed, with the fastest kernels that need nothing built.
 
 mamba_ssm, causal-conv1d and flash-attn have no wheels for this torch, so fla's and torch's kernels take their places.
 Liger has no patch for these models: its norm and head are put in by hand, and torch.compile fuses the activations.
@@ -35,7 +35,8 @@ class Hybrids(Liger):
 
     def _loss(self, tokens: torch.Tensor, **inputs: Any) -> torch.Tensor:
         hidden = self.model.model(tokens, **inputs).last_hidden_state[0]
-        return liger_fused_linear_cross_entropy(hidden, self.model.lm_head.weight, tokens[0].roll(-1))
+        cap = getattr(self.model.config, "final_logit_softcapping", None)
+        return liger_fused_linear_cross_entropy(hidden, self.model.lm_head.weight, tokens[0].roll(-1), softcap=cap)
 
     def _convolve(
         self, x: torch.Tensor, weight: torch.Tensor, bias: Any, activation: str | None = None, **_: Any
@@ -45,6 +46,25 @@ class Hybrids(Liger):
     def _scan(self, x: torch.Tensor, *tensors: torch.Tensor, D: torch.Tensor, dt_bias: torch.Tensor, **_: Any) -> Any:
         inputs = _as_linear_attention(x, *tensors, dt_bias)
         return torch.addcmul(chunk_simple_gla(*inputs, scale=1.0, cu_seqlens=self._bounds)[0], x, D[:, None])
+
+
+class Plain(Hybrids):
+    """Qwen4, gpt-oss and Gemma 4, with the attention that transformers has for each, and all small steps compiled.
+
+    Only FlexAttention has gpt-oss's sinks, and only SDPA has Qwen4's indexer and Gemma's heads of 512.
+    """
+
+    def __init__(self, folder: Path, config: dict[str, Any], options: Namespace) -> None:
+        self.attention = "flex_attention" if config["model_type"] == "gpt_oss" else "sdpa"
+        self._build(config, options)
+        modelling: Any = sys.modules[type(self.model).__module__]
+        modelling.causal_conv1d_fn = self._convolve
+        modelling.apply_rotary_pos_emb = torch.compile(modelling.apply_rotary_pos_emb, dynamic=True)
+        for kind in {type(module) for module in self.model.modules()}:
+            if kind.__name__.endswith(("RMSNorm", "RMSNormGated", "TextMLP", "GatedResidual")):
+                kind.forward = torch.compile(kind.forward, dynamic=True)
+            elif hasattr(kind, "_apply_gate"):  # the experts' activation
+                kind._apply_gate = torch.compile(kind._apply_gate, dynamic=True)
 
 
 @torch.compile(dynamic=True)

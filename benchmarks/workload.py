@@ -10,6 +10,7 @@ import torch
 
 from mcore_rl.bridges.families import family_of, read_architecture
 from mcore_rl.bridges.locate import write_json
+from mcore_rl.bridges.naming import as_published
 from mcore_rl.bridges.rules import plain_shapes
 from mcore_rl.bridges.source import Source
 from mcore_rl.bridges.tensor_files import Spec, TensorReader
@@ -36,6 +37,10 @@ SHAPES: dict[str, tuple[tuple[int, ...], dict[str, Any]]] = {
 }
 
 
+def device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
 def config_of(shape: str) -> dict[str, Any]:
     """The text model's config.json. `toy` and `toy-moe` are for trying a benchmark on CPU."""
     if (published := Path(__file__).with_name("shapes") / f"{shape}.json").exists():
@@ -57,12 +62,12 @@ class RandomSource(Source):
         write_json(folder / "config.json", config)
         model = read_architecture(config)
         shapes = plain_shapes(family_of(model.model_type).rules(model))
-        super().__init__(folder, {name: Spec("BF16", shape) for name, shape in shapes.items()}, TensorReader([]))
+        stored = dict(as_published(name, shape, model) for name, shape in shapes.items())
+        super().__init__(folder, {name: Spec("BF16", shape) for name, shape in stored.items()}, TensorReader([]))
 
     def read(self, name: str, start: int, stop: int) -> torch.Tensor:
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-        generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()) + start)
-        values = torch.randn(stop - start, *self.naming.shapes[name][1:], generator=generator, device=device)
+        generator = torch.Generator(device()).manual_seed(zlib.crc32(name.encode()) + start)
+        values = torch.randn(stop - start, *self.naming.shapes[name][1:], generator=generator, device=device())
         scales = "norm" in name and (not self.model.zero_centred_norms or "linear_attn" in name)
         return (0.02 * values + scales).bfloat16()
 
@@ -83,7 +88,8 @@ def packed(samples: list[Sample], size: int, multiple: int = 1) -> list[tuple[to
         lengths = [len(samples[index]) for index in members]
         lengths[-1] -= sum(lengths) % multiple
         tokens = torch.from_numpy(np.concatenate([samples[index].tokens for index in members]))[: sum(lengths)]
-        batches.append((tokens[None].cuda(), torch.tensor([0, *lengths]).cumsum(0).int().cuda(), max(lengths)))
+        bounds = torch.tensor([0, *lengths]).cumsum(0).int()
+        batches.append((tokens[None].to(device()), bounds.to(device()), max(lengths)))
     return batches
 
 
