@@ -52,7 +52,8 @@ def require_slurm():
 class Hosts:
     def __init__(self, folder):
         self.folder, self._networks, self._hosts = folder, {}, {}
-        self.environment = {name: value for name, value in os.environ.items() if not name.startswith(("SLURM", "RAY_"))}
+        local = "SLURM", "RAY_", "GLOO_", "NCCL_"  # a test that trains in this process keeps the last two on loopback
+        self.environment = {name: value for name, value in os.environ.items() if not name.startswith(local)}
         self.environment |= {"PATH": PATH, "SLURM_CONF": f"{folder}/slurm.conf", "TMPDIR": "/run/tmp"}
         self.environment |= {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
 
