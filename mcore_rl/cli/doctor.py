@@ -22,7 +22,7 @@ PATCHES = {
     "vllm_cpu": "vLLM's CPU operators in torch; only without a GPU",
     "packed_batches": "where attention cannot take a pack",
     "weight_gradients": "where Apex is missing",
-    "adapted_heads": "in `serve`",
+    "adapted_heads": "where vLLM applies adapters",
     "flashinfer_jit": "unless FlashInfer's compiled kernels are installed",
     "te_cudnn": "where Transformer Engine is installed",
     "transformers_kernels": "in `verify`",

@@ -8,6 +8,7 @@ from mcore_rl.errors import UserError
 from mcore_rl.recipe import dump_recipe, load_recipe
 from mcore_rl.recipe.load import load_recorded
 from tests.support.fixtures import run, template  # noqa: F401
+from tests.support.rl import Command
 
 SECRET = "hunter2-5f3a"
 REFERRED = [
@@ -61,13 +62,12 @@ def test_other_texts_are_kept():
 
 
 @pytest.mark.full
-def test_a_run_leaves_none_in_its_folder_or_its_log(run, capfd, monkeypatch):  # noqa: F811
+def test_a_run_leaves_none_in_its_folder_or_its_log(run, monkeypatch):  # noqa: F811
     monkeypatch.setenv("WANDB_MODE", "offline")
     settings = f"logging.wandb_project=toy {REFERRED[0]} {WRITTEN_OUT[0]}"
-    assert run.train_alone(f"{settings} train.steps=1") == 0
-    assert run.train_alone(f"{settings} {REFERRED[2]} train.steps=2") == 0
+    starts = (run.arguments(f"{settings} {own}") for own in ("train.steps=1", f"{REFERRED[2]} train.steps=2"))
+    said = "".join(Command(*arguments).finish().output for arguments in starts)
     files = [path for path in run.output.rglob("*") if path.is_file()]
     assert any(path.suffix == ".wandb" for path in files)
     assert not [path for path in files if SECRET.encode() in path.read_bytes()]
-    said = capfd.readouterr().err
     assert "reward.kwargs" in said and SECRET not in said

@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import numpy as np
 import tinker
+from tinker.lib.internal_client_holder import InternalClientHolder
 
 from tests.support.models import overrides
 from tests.support.rl import Command
@@ -38,9 +39,14 @@ class Server:
         # The client's default address is its makers' service, and it sends telemetry.
         with patch.dict(os.environ, TINKER_BASE_URL="http://127.0.0.1:1", TINKER_TELEMETRY="0", TINKER_API_KEY=KEY):
             self.start()
+            create = InternalClientHolder.__init__
+            made = patch.object(InternalClientHolder, "__init__", autospec=True, side_effect=create)
             try:
-                yield self
+                with made as clients:
+                    yield self
             finally:
+                for call in clients.call_args_list:  # or their heartbeats would go on into other tests
+                    call.args[0].close()
                 self.command.process.terminate()
                 self.command.finish(143)
         assert not self.command.survivors() and self.command.listening <= {"127.0.0.1", "::ffff:127.0.0.1"}

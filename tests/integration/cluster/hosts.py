@@ -157,5 +157,6 @@ class Job:
 
     def start_again(self, minutes=60):
         """Slurm would have a requeued job wait for two minutes."""
+        time.sleep(2)  # a node refuses a job that starts in the second in which it was killed
         self.hosts.run("scontrol", "update", f"JobId={self.id}", "StartTime=now", f"TimeLimit={minutes}")
         return self.until(lambda: self.field("JobState") == "RUNNING", "PENDING")
