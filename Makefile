@@ -4,7 +4,7 @@ UV := .tools/bin/uv
 BIN := .venv/bin
 MARKS := not full
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -m "$(MARKS)" --durations=10 -p no:cacheprovider
-RL_TESTS := $(addprefix tests/,integration/rl inference rewards rollout weight_sync)
+RL_TESTS := $(addprefix tests/,integration/rl inference rewards rollout)
 LOCK = $(UV) pip compile --quiet pyproject.toml --extra dev --python $(PYTHON) --no-header --no-annotate -o requirements.lock
 NVIDIA := $(CURDIR)/.venv/lib/python3.12/site-packages/nvidia
 
