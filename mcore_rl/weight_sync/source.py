@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import Awaitable, Iterable, Sequence
 from itertools import count
-from pathlib import Path
 from typing import cast
 
+from mcore_rl.bridges.locate import model_folder
 from mcore_rl.errors import EXPECTED, RunError
 from mcore_rl.inference.engine import AdapterEngine, Engine, EngineSpec
 from mcore_rl.inference.transfer.buckets import SyncError, first_line
@@ -22,10 +22,10 @@ RECOVERY_SECONDS = 60
 
 
 class TrainerWeights(WeightSource):
-    def __init__(self, spec: EngineSpec, trainer: RemoteTrainer[SendingRank], model: Path) -> None:
-        """The engines read the base of a synced adapter from `model`."""
+    def __init__(self, spec: EngineSpec, trainer: RemoteTrainer[SendingRank], model: str) -> None:
+        """The engines read the base of a synced adapter from `model`, which is a `model.path`."""
         super().__init__(spec)
-        self._base = FileWeights(spec, model, None, spec.base)
+        self._base = FileWeights(spec, model_folder(model), None, spec.base) if spec.syncs_adapter else None
         self._trainer, self._openings = trainer, count()
         self._senders: list[Peer] = []
         self.transport = spec.config.transport
@@ -56,7 +56,7 @@ class TrainerWeights(WeightSource):
 
     async def transfer(self, engines: Sequence[Engine]) -> None:
         trainer = self._trainer
-        if not self.spec.syncs_adapter:
+        if self._base is None:
             await self._exchange(trainer.all(SendingRank.send), (engine.update() for engine in engines))
             return
         if not self._has_base:  # after an `open`, an engine may be new

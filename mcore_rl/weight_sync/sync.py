@@ -5,7 +5,6 @@ from collections.abc import Awaitable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from mcore_rl.bridges.locate import model_folder
 from mcore_rl.distributed.ray.placement import place
 from mcore_rl.errors import Interrupted
 from mcore_rl.inference.engine import EngineSpec
@@ -30,7 +29,7 @@ class WeightSync:
         trainer_slots, engine_slots = place(recipe.rollout, world_size(recipe.parallel), spec.on_gpu, recipe.parallel)
         self.trainer = stack.enter_context(closing(RemoteTrainer(loop, trainer_slots, SendingRank)))
         self.pool = stack.enter_context(closing(EnginePool(loop, spec, engine_slots)))
-        self.weights = TrainerWeights(spec, self.trainer, model_folder(recipe.model.path))
+        self.weights = TrainerWeights(spec, self.trainer, recipe.model.path)
         self._recipe, self._loop, self._stopwatch, self._offloads = recipe, loop, stopwatch, False
 
     def start(self, checkpoint: Path | None = None, version: int = 0) -> None:

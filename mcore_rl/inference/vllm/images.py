@@ -25,9 +25,10 @@ class ImageInputs:
         """With `trusts_cache`, one that was sent before is only named. vLLM refuses that if it has dropped it."""
         if not images:
             return {"prompt_token_ids": prompt}
-        places = [place for place, token in enumerate(prompt) if token == self._delimited][: len(images)]
-        delimiters = {place + side for place in places for side in (-1, 1)}
-        prompt = [token for place, token in enumerate(prompt) if place not in delimiters]
+        if self._delimited is not None:
+            places = [place for place, token in enumerate(prompt) if token == self._delimited][: len(images)]
+            delimiters = {place + side for place in places for side in (-1, 1)}
+            prompt = [token for place, token in enumerate(prompt) if place not in delimiters]
         names = list(map(_digest, images))
         pairs = zip(names, images, strict=True)
         pixels = [None if trusts_cache and self._sent.get(name) else reopen(image) for name, image in pairs]

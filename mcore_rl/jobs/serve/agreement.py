@@ -10,7 +10,7 @@ from mcore_rl.data.sample import Sample
 from mcore_rl.errors import RunError
 from mcore_rl.inference.engine import Adapter, Sampling
 from mcore_rl.inference.pool import EnginePool
-from mcore_rl.inference.vllm.arguments import MULTIMODAL
+from mcore_rl.inference.vllm.arguments import has_tower
 from mcore_rl.trainer.remote import RemoteTrainer
 from mcore_rl.trainer.tenants import Shape, TenantRank
 from mcore_rl.utils.logs import log
@@ -46,7 +46,7 @@ async def check_adapters(ranks: RemoteTrainer[TenantRank], pool: EnginePool, lor
             expected = await in_trainer(shape, size)
             if (effect := np.abs(expected - base).mean()) > 8 * rounding:
                 break
-        await ranks.all(TenantRank.save, "", None, folder / part, spec.family in MULTIMODAL)
+        await ranks.all(TenantRank.save, "", None, folder / part, has_tower(spec))
         gap = np.abs(expected - await in_engine(Adapter(number, str(folder / part)))).mean()
         log.debug(f"An adapter on the {part} moves log-probabilities by {effect:.3g}, and vLLM differs by {gap:.3g}.")
         if not gap < effect / 3 + 2 * rounding:

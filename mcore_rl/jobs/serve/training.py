@@ -11,7 +11,7 @@ from tinker import types
 from mcore_rl.bridges.lora import Lora
 from mcore_rl.errors import RunError
 from mcore_rl.inference.engine import EngineSpec
-from mcore_rl.inference.vllm.arguments import MULTIMODAL
+from mcore_rl.inference.vllm.arguments import has_tower
 from mcore_rl.jobs.serve import limits
 from mcore_rl.jobs.serve.fair import Fair
 from mcore_rl.jobs.serve.futures import Result
@@ -127,7 +127,7 @@ class Training:
             saved.kind == STATE,
         )
         # A state's adapter is for transformers' class of the model, and a sampler's for the engine's.
-        multimodal = "text_config" in self._spec.source.config if is_state else self._spec.family in MULTIMODAL
+        multimodal = "text_config" in self._spec.source.config if is_state else has_tower(self._spec)
 
         async def work() -> Result:
             if store.has(saved) and not (is_state and request.overwrite):
