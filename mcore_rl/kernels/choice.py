@@ -47,7 +47,7 @@ def describe_kernels(
         elif size > 256 or model.attention.sinks:
             chosen[f"heads of {size}"] = "SDPA"
     if model.attention.indexer:
-        chosen["sparse attention"] = "Triton"
+        chosen["sparse attention"] = "Triton" + ", and FlashAttention 4 on short samples" * on_hopper
     if model.gdn:
         chosen["delta rule"] = "FlashQLA" if flash_qla_applies(model.gdn.key_dim, model.gdn.value_dim) else "fla"
     if model.kda:

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from typing import Any
 
 import torch
 
@@ -24,6 +25,7 @@ def causal_attention(
     scale: float | None,
     window: int = 0,
     sinks: torch.Tensor | None = None,
+    **options: Any,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The output [T, H, D] and the softmax's normalisers [H, T]. A segment's last query sees its last key."""
     # It would compile again for samples of one block, or for a pass without gradients.
@@ -40,4 +42,5 @@ def causal_attention(
         window_size=(window - 1, 0) if window else (None, None),
         learnable_sink=sinks,
         return_lse=True,
+        **options,
     )

@@ -23,7 +23,7 @@ from mcore_rl.kernels import (
 from mcore_rl.kernels.sections import sections
 from mcore_rl.kernels.segments import Segments
 from mcore_rl.kernels.triton import convolution as fast_convolution
-from mcore_rl.kernels.triton import fp8, fused_softmax
+from mcore_rl.kernels.triton import fp8, fused_softmax, indexer
 from mcore_rl.kernels.triton import norm as fast_norm
 from mcore_rl.kernels.triton import softmax as fast_softmax
 from mcore_rl.kernels.triton import swiglu as fast_swiglu
@@ -37,7 +37,7 @@ from mcore_rl.kernels.triton.norm import RmsNorm
 from mcore_rl.kernels.triton.rotary import Rotate
 from mcore_rl.kernels.triton.rows import copy_rows, sum_rows
 from mcore_rl.kernels.triton.sampled import sampled_logprobs
-from mcore_rl.kernels.triton.sparse_attention import SparseAttention
+from mcore_rl.kernels.triton.sparse_attention import SPAN, SparseAttention
 from mcore_rl.kernels.triton.squared_relu import SquaredRelu
 from mcore_rl.kernels.triton.swiglu import Swiglu
 
@@ -344,11 +344,34 @@ def test_sparse_attention(heads, size, block, first):
     chosen = sparse_attention.choose_blocks(index[first:, 1:], lambda at: index[at[:, 0], 0], segments, first, sizes)
     where = segments.path_starts[first:], segments.positions[first:]
     assert_same(
-        lambda q, k, v: SparseAttention.apply(q, k[places], v[places], chosen, *where, block),
+        lambda q, k, v: SparseAttention.apply(q, k[places], v[places], chosen, *where, block, 2 * SPAN),
         lambda q, k, v: sparse_attention.reference(q, k, v, chosen, segments, first, block),
         sliced(58 - first, heads, size),
         *random(2, 58, 2, size),
     )
+
+
+@pytest.mark.parametrize(("tokens", "blocks", "size"), [(70, 131, 24), (1, 3, 8)])
+def test_block_scores(tokens, blocks, size):
+    """Small integers, whose products no GPU rounds."""
+    query, keys = (3 * random(tokens, 4, size)).round()[:, 1:], (3 * random(blocks, size)).round()
+    finished = torch.randint(blocks + 1, (tokens + 1,), device=DEVICE).int()[1:]
+    expected = sparse_attention.block_scores(query, keys, finished)
+    assert torch.equal(indexer.block_scores(query, keys, finished), expected)
+
+
+@pytest.mark.parametrize("first", [0, 150])
+def test_the_bits_are_the_blocks_that_the_reference_sees(first):
+    """With all keys equal, a token's output is the mean of the values that it sees."""
+    segments, index = Segments((200,), DEVICE), random(200, 3, 8)
+    chosen = sparse_attention.choose_blocks(
+        index[first:, 1:], lambda at: index[at[:, 0], 0], segments, first, Indexer(2, 8, 36, 3)
+    )
+    bits, positions = sparse_attention.as_bits(chosen, segments.positions[first:], 200, 3), segments.positions
+    found = (bits[positions // 3 // 32].T >> positions // 3 % 32 & 1).bool() & (positions <= positions[first:, None])
+    values = torch.eye(200, device=DEVICE)[:, None]
+    expected = sparse_attention.reference(0 * values[first:], 0 * values, values, chosen, segments, first, 3)
+    assert torch.equal(found, expected[:, 0] > 0)
 
 
 @pytest.mark.parametrize("size", [0.1, 30])

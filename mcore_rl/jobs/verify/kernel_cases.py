@@ -129,17 +129,19 @@ def attention_cases() -> Iterator[Case]:
         function, size = partial(attention.attention, segments=segments, window=window), 256 if window else 512
         made = partial(inputs, 8, 2, size, size, 1.0)
         yield Case("attention", f"heads of {size}, window {window}, {condition}", function, made, atomic=atomic)
-        function, made = partial(_sparse, segments), partial(inputs, 24, 2, 256, 256, 10.0 if window else 1.0)
-        yield Case(
-            "sparse attention", f"logits of about {10 if window else 1}, {condition}", function, made, atomic=atomic
-        )
+        for budget, first in (128, 0), (256, 0), (256, 700):  # on Hopper, only the first gathers its keys
+            function = partial(_sparse, segments, budget, first)
+            made, logits = partial(inputs, 24, 2, 256, 256, 10.0 if window else 1.0), 10 if window else 1
+            described = f"budget {budget}, from token {first}, logits of about {logits}, {condition}"
+            yield Case("sparse attention", described, function, made, atomic=atomic)
 
 
-def _sparse(segments: Segments, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+def _sparse(segments: Segments, budget: int, first: int, q: Any, k: Any, v: Any) -> torch.Tensor:
     """The indexer's inputs are the same in either dtype, so that it makes the same choice."""
     index = torch.randn(TOKENS, 5, 128, device=DEVICE, generator=torch.Generator(DEVICE).manual_seed(0)).bfloat16()
-    chosen = choose_blocks(index[:, 1:], lambda blocks: index[blocks[:, 0], 0], segments, 0, Indexer(4, 128, 256, 4))
-    return sparse_attention(q, k, v, chosen.sort().values, segments, 0, 4)
+    sizes = Indexer(4, 128, budget, 4)
+    chosen = choose_blocks(index[first:, 1:], lambda blocks: index[blocks[:, 0], 0], segments, first, sizes)
+    return sparse_attention(q[first:], k, v, chosen.sort().values, segments, first, 4)
 
 
 def layer_cases() -> Iterator[Case]:

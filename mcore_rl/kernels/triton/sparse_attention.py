@@ -6,7 +6,10 @@ import torch
 import triton
 import triton.language as tl
 
-TILE, WARPS, STAGES = 32, 4, 2
+FORWARD = {"TILE": 32, "num_warps": 4, "num_stages": 2}
+BACKWARD = {"TILE": 32, "num_warps": 4, "num_stages": 2}
+SPAN, MOST_SHARES = 8192, 16
+"""The keys and values of about SPAN tokens fit into the L2 cache with their gradients."""
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -65,13 +68,15 @@ def _backward(
     KV: tl.constexpr, G: tl.constexpr, D: tl.constexpr, COUNT: tl.constexpr, BLOCK: tl.constexpr,
     ROWS: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
+    """A program takes one share of its token's keys. They are nearly in order, so its neighbours' lie close by."""
     heads, own, inside = _queries(KV, G, D, ROWS, WIDTH)
     start, position = tl.load(STARTS + tl.program_id(0)), tl.load(POSITIONS + tl.program_id(0))
     query, grad_y = tl.load(Q + own, inside, 0.0), tl.load(DY + own, inside, 0.0)
     mean = tl.sum(grad_y.to(tl.float32) * tl.load(Y + own, inside, 0.0).to(tl.float32), 1)[:, None]
     normaliser = tl.load(NORMALISERS + heads, tl.arange(0, ROWS) < G, 0.0)[:, None]
     grad_query = tl.zeros([ROWS, WIDTH], tl.float32)
-    for first in range(0, _seen(position, COUNT, BLOCK), TILE):
+    tiles, share, shares = tl.cdiv(_seen(position, COUNT, BLOCK), TILE), tl.program_id(2), tl.num_programs(2)
+    for first in range(tiles * share // shares * TILE, tiles * (share + 1) // shares * TILE, TILE):
         is_seen, places, exists = _keys(CHOSEN, start, position, first, KV, D, COUNT, BLOCK, TILE, WIDTH)
         key, value = tl.load(K + places, exists, 0.0), tl.load(V + places, exists, 0.0)
         scores = tl.dot(query, tl.trans(key)) * (scale * LOG2_E)
@@ -80,30 +85,30 @@ def _backward(
         grad_query = tl.dot(grad_scores, key, grad_query)
         tl.atomic_add(DK + places, tl.dot(tl.trans(grad_scores), query), exists, sem="relaxed")
         tl.atomic_add(DV + places, tl.dot(tl.trans(weights.to(query.dtype)), grad_y), exists, sem="relaxed")
-    tl.store(DQ + own, grad_query, inside)
+    tl.atomic_add(DQ + own, grad_query, inside, sem="relaxed")
 
 
-def _launch(kernel: Any, block: int, *tensors: torch.Tensor) -> None:
+def _launch(kernel: Any, block: int, shares: int, *tensors: torch.Tensor, **tiles: int) -> None:
     (tokens, heads, size), kv_heads, count = tensors[0].shape, tensors[1].shape[1], tensors[3].shape[1]
     padded = (max(16, triton.next_power_of_2(side)) for side in (heads // kv_heads, size))
-    sizes = kv_heads, heads // kv_heads, size, count, block, *padded, TILE
-    kernel[(tokens, kv_heads)](*tensors, size**-0.5, *sizes, num_warps=WARPS, num_stages=STAGES)
+    sizes = kv_heads, heads // kv_heads, size, count, block, *padded
+    kernel[(tokens, kv_heads, shares)](*tensors, size**-0.5, *sizes, **tiles)
 
 
 class SparseAttention(torch.autograd.Function):
-    """It takes the queries, keys, values and chosen blocks, each query's first key and position, and a block's size."""
+    """Takes queries, keys, values, chosen blocks, each query's first key and position, `block` and `longest`."""
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> torch.Tensor:
-        inputs, ctx.block = [x.contiguous() for x in arguments[:-1]], arguments[-1]
+        inputs, (ctx.block, ctx.longest) = [x.contiguous() for x in arguments[:-2]], arguments[-2:]
         y, normalisers = torch.empty_like(inputs[0]), inputs[0].new_empty(inputs[0].shape[:2], dtype=torch.float32)
-        _launch(_forward, ctx.block, *inputs, y, normalisers)
+        _launch(_forward, ctx.block, 1, *inputs, y, normalisers, **FORWARD)
         ctx.save_for_backward(*inputs, y, normalisers)
         return y
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        saved = query, key, value, *_ = ctx.saved_tensors
-        grad_query, sums = torch.empty_like(query), [torch.zeros_like(x, dtype=torch.float32) for x in (key, value)]
-        _launch(_backward, ctx.block, *saved, gradients[0].contiguous(), grad_query, *sums)
-        return grad_query, *(one.to(key.dtype) for one in sums), None, None, None, None
+        saved, shares = ctx.saved_tensors, min(triton.cdiv(ctx.longest, SPAN), MOST_SHARES)
+        sums = [torch.zeros_like(x, dtype=torch.float32) for x in saved[:3]]
+        _launch(_backward, ctx.block, shares, *saved, gradients[0].contiguous(), *sums, **BACKWARD)
+        return *(one.to(saved[0].dtype) for one in sums), *[None] * 5
