@@ -1,5 +1,6 @@
 """The experts' GEMMs, and the moves of tokens to them and back. R rows are T tokens times top k."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -47,9 +48,27 @@ def grouped_linear(
     `weight` is [E, out, in] or, if `transposed`, [E, in, out].
     """
     if tuned(x) and len(x):
-        ends = counts.to(x.device, non_blocking=True).cumsum(0, dtype=torch.int32)
-        return _Grouped.apply(x, weight, F.pad(ends, (1, 0)), transposed)
+        return _Grouped.apply(x, weight, _bounds(counts, x.device), transposed, None)[0]
     return grouped_reference(x, weight.mT if transposed else weight, counts)
+
+
+def adapted(
+    base: Callable[[torch.Tensor], torch.Tensor],
+    x: torch.Tensor,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    counts: torch.Tensor,
+    scale: float,
+) -> torch.Tensor:
+    """`base(x)` plus each expert's adapter. Its GEMMs make the sums of both passes, which would cost as much again."""
+    if not (tuned(x) and len(x)):
+        return base(x) + grouped_reference(scale * grouped_reference(x, a, counts), b, counts)
+    low, x = _Grouped.apply(x, a, bounds := _bounds(counts, x.device), False, None)
+    return _Grouped.apply(scale * low, b, bounds, False, base(x))[0]
+
+
+def _bounds(counts: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return F.pad(counts.to(device, non_blocking=True).cumsum(0, dtype=torch.int32), (1, 0))
 
 
 def grouped_reference(x: torch.Tensor, weight: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
@@ -57,37 +76,42 @@ def grouped_reference(x: torch.Tensor, weight: torch.Tensor, counts: torch.Tenso
 
 
 class _Grouped(torch.autograd.Function):
-    """Autograd's own gradient of the weight comes out transposed, and would be copied."""
+    """The product plus `added`, and x for its other users. Autograd's own gradient of the weight would be copied."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: torch.Tensor, weight: torch.Tensor, bounds: torch.Tensor, transposed: bool
-    ) -> torch.Tensor:
+        ctx: Any, x: torch.Tensor, weight: torch.Tensor, bounds: torch.Tensor, transposed: bool, added: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(x, bounds)
         ctx.weight, ctx.transposed = weight, transposed
-        return _by_expert(x, weight if transposed else weight.mT, bounds)
+        return _by_expert(x, weight if transposed else weight.mT, bounds, added), x
 
     @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None, None, None]:
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (x, bounds), weight, grad_y = ctx.saved_tensors, ctx.weight, gradients[0].contiguous()
-        grad_x = _by_expert(grad_y, weight.mT if ctx.transposed else weight, bounds)
-        if not ctx.needs_input_grad[1]:
-            return grad_x, None, None, None
+        grad_x = _by_expert(grad_y, weight.mT if ctx.transposed else weight, bounds, gradients[1])
         right, left = (grad_y, x) if ctx.transposed else (x, grad_y)
-        if not (hopper(x) and hasattr(weight, "main_grad")):
-            return grad_x, F.grouped_mm(left.T, right, offs=bounds[1:]), None, None
-        from mcore_rl.kernels.hopper.gemms import add_expert_gradients
-
-        add_expert_gradients(right, left, weight.main_grad, bounds)
-        return grad_x, already_added(weight), None, None
+        grad_weight = _weight_gradient(weight, left, right, bounds) if ctx.needs_input_grad[1] else None
+        return grad_x, grad_weight, None, None, grad_y if ctx.needs_input_grad[4] else None
 
 
-def _by_expert(x: torch.Tensor, weights: torch.Tensor, bounds: torch.Tensor) -> torch.Tensor:
-    if not hopper(x):
-        return F.grouped_mm(x, weights, offs=bounds[1:])
-    from mcore_rl.kernels.hopper.gemms import expert_gemms
+def _weight_gradient(weight: Any, left: torch.Tensor, right: torch.Tensor, bounds: torch.Tensor) -> torch.Tensor | None:
+    if not (hopper(left) and hasattr(weight, "main_grad")):
+        return F.grouped_mm(left.T, right, offs=bounds[1:])
+    from mcore_rl.kernels.hopper.gemms import add_expert_gradients
 
-    return expert_gemms(x, weights, bounds)
+    add_expert_gradients(right, left, weight.main_grad, bounds)
+    return already_added(weight)
+
+
+def _by_expert(x: torch.Tensor, weights: torch.Tensor, bounds: torch.Tensor, added: Any) -> torch.Tensor:
+    if hopper(x):
+        from mcore_rl.kernels.hopper.gemms import expert_gemms
+
+        return expert_gemms(x, weights, bounds, C=None if added is None else added.contiguous())
+    y = F.grouped_mm(x, weights, offs=bounds[1:])
+    return y if added is None else y.add_(added)
 
 
 def precise_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

@@ -1,8 +1,9 @@
 """The adapters of one Megatron linear layer, which may fuse several Hugging Face projections."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from megatron.core import parallel_state, tensor_parallel
 from mcore_rl.bridges.families.blocks import HEAD
 from mcore_rl.bridges.lora import Lora, kind_of
 from mcore_rl.bridges.rules import Rule
-from mcore_rl.kernels.grouped_gemm import grouped_linear
+from mcore_rl.kernels.grouped_gemm import adapted
 from mcore_rl.kernels.norm import rms_norm
 from mcore_rl.model.build import global_parameters
 from mcore_rl.model.context import shard
@@ -36,7 +37,7 @@ def add_adapters(chunk: Any, lora: Lora) -> list[Any]:
             linear.lora = HeadAdapter(chunk.config, weight, lora)
         elif rule.experts:
             linear.lora = ExpertAdapters(chunk.config, len(weight), rule, lora)
-            linear.register_forward_hook(_adapt_experts)
+            linear.forward = partial(linear.lora, linear.forward)
         else:
             linear.lora = Adapters(chunk.config, rule, names, lora)
             linear.register_forward_hook(_adapt)
@@ -62,10 +63,6 @@ def _adapt(linear: Any, inputs: tuple[torch.Tensor, ...], outputs: tuple[Any, ..
     if (norm := getattr(linear, "layer_norm_weight", None)) is not None:
         x = rms_norm(x, norm, config.layernorm_epsilon, config.layernorm_zero_centered_gamma)
     return linear.lora(x, outputs[0]), *outputs[1:]
-
-
-def _adapt_experts(linear: Any, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> torch.Tensor:
-    return linear.lora(*inputs[:2], output) if linear.lora.enabled else output
 
 
 class HeadAdapter(torch.nn.Module):
@@ -94,15 +91,17 @@ class ExpertAdapters(torch.nn.Module):
             self.register_parameter(own.parameter[-1], factor)
             self._whole.append(axis is None and self.etp.size() > 1)
 
-    def forward(self, rows: torch.Tensor, counts: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    def forward(self, base: Callable[..., Any], rows: torch.Tensor, counts: torch.Tensor, *others: Any) -> Any:
         """Each ETP rank has a part of the gradient of the factor that it holds whole."""
+        if not self.enabled:
+            return base(rows, counts, *others)
         a, b = (
             tensor_parallel.copy_to_tensor_model_parallel_region(factor, group=self.etp) if is_whole else factor
             for factor, is_whole in zip(self.parameters(), self._whole, strict=True)
         )
         if spare := -a.shape[1] % 8:  # which grouped GEMMs need
             a, b = F.pad(a, (0, 0, 0, spare)), F.pad(b, (0, spare))
-        return y.add(grouped_linear(grouped_linear(rows, a, counts), b, counts), alpha=self.scale)
+        return adapted(lambda x: base(x, counts, *others), rows, a, b, counts, self.scale)
 
 
 class Adapters(torch.nn.Module):

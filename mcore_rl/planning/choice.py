@@ -20,7 +20,7 @@ LAYOUT = [key for key in KEYS if key.startswith("parallel.")]
 TRAINER = ("train.recompute", "train.tokens_per_microbatch", "train.optimizer_on_host")
 ENGINE = ("rollout.gpu_memory", "rollout.max_sequences", "rollout.tp", "rollout.pp")
 MICRO_BATCHES = (16384, 8192, 4096)
-FRACTIONS = (0.5, 0.6, 0.7, 0.8, 0.4, 0.3, 0.2)
+FRACTIONS = (0.5, 0.6, 0.7, 0.75, 0.8, 0.4, 0.3, 0.2)
 ALONE = 0.85
 """The most that an engine takes of a GPU that it has to itself."""
 OFFLOAD_COST, HOST_COST = 1.1, 1.5

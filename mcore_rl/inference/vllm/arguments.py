@@ -32,6 +32,7 @@ EXPERT_PLACEMENT = ("enable_expert_parallel", "expert_placement_strategy", "enab
 OFFLOAD = ("cpu_offload_gb", "offload_backend", "offload_group_size")
 CPU_CACHE_BYTES = 2**28
 ADAPTERS_AT_ONCE = 8
+CHOSEN_BLOCKS = 512, 1024, 2048
 
 
 def check_model(spec: EngineSpec) -> None:
@@ -43,6 +44,8 @@ def check_model(spec: EngineSpec) -> None:
         raise UserError("vLLM has no dense Qwen4, so this model can be trained only with sft and dpo.")
     if model.streams and not spec.on_gpu:
         raise UserError("vLLM runs Qwen4 only on GPUs, so it can be neither sampled from nor rehearsed on a CPU.")
+    if (indexer := model.attention.indexer) and indexer.budget // indexer.block not in CHOSEN_BLOCKS:
+        raise UserError(f"vLLM needs indexer_budget / indexer_compress_ratio to be one of {CHOSEN_BLOCKS}.")
     if spec.family == "gemma4" and spec.vision and spec.config.pp > 1 and not spec.on_gpu:
         raise UserError("On a CPU, only vLLM's first stage learns where Gemma 4's images lie. Set rollout.pp=1.")
     if model.moe and model.moe.clamped:

@@ -224,6 +224,17 @@ def expert_cases() -> Iterator[Case]:
         condition = f"{condition}, activations of about {size:g}"
         yield Case(kernel, condition, function, partial(inputs, size), ("up", "down"), hopper=fused)
 
+    def adapted(x: Any, weight: Any, a: Any, b: Any) -> torch.Tensor:
+        counts = torch.tensor([0, 1, 1500, 0, 129, TOKENS - 1630])
+        return grouped_gemm.adapted(lambda x: grouped_gemm.grouped_linear(x, weight, counts), x, a, b, counts, 2.0)
+
+    def with_adapter(rank: int) -> dict[str, torch.Tensor]:
+        factors = {"a": random(6, rank, 2048, size=1 / 45), "b": random(6, 1024, rank, size=0.1)}
+        return {"x": random(TOKENS, 2048), "weight": random(6, 1024, 2048, size=1 / 45)} | factors
+
+    for rank in (8, 32):
+        yield Case("experts", f"adapters of rank {rank}", adapted, partial(with_adapter, rank), ("weight", "a", "b"))
+
 
 class _HeadScores(torch.autograd.Function):
     """The head's kernels as a function of its input and its weight."""

@@ -67,6 +67,7 @@ class Linear:
 
     def __init__(self, setting: Setting, weight: Any, a: Any = None, b: Any = None) -> None:
         self.setting, self.weight, self.a, self.b = setting, weight, a, b
+        self._low: torch.Tensor | None = None
 
     def operand(self, x: torch.Tensor) -> Operand:
         return as_rows(x)
@@ -99,7 +100,7 @@ class Linear:
             return torch.empty_like(residual)
         if self.setting.tp is None and self.a is None:
             return self.forward(x, as_rows(residual)).view(residual.shape)
-        y = self.forward(x, None if self.a is None else x @ self.a.T @ self.b.T)
+        y = self.forward(x, None if self.a is None else self.low(x) @ self.b.T)
         return residual + self.setting.summing(y)().view(residual.shape)
 
     def row_backward(self, x: Operand, grad_y: Operand) -> tuple[torch.Tensor, Gradients]:
@@ -113,7 +114,7 @@ class Linear:
         """Two matrices whose product is the output."""
         if self.a is None:
             return x, self.weight.T
-        return torch.cat([x, x @ self.a.T], 1), torch.cat([self.weight, self.b], 1).T
+        return torch.cat([x, self.low(x)], 1), torch.cat([self.weight, self.b], 1).T
 
     def gradient_factors(
         self, grad_y: torch.Tensor, grad_low: torch.Tensor | None
@@ -123,15 +124,19 @@ class Linear:
             return grad_y, self.weight
         return torch.cat([grad_y, grad_low], 1), torch.cat([self.weight, self.a])
 
+    def low(self, x: torch.Tensor) -> torch.Tensor:
+        """It is narrow, and kept for the backward pass."""
+        self._low = x @ self.a.T if self._low is None else self._low
+        return self._low
+
     def low_gradient(self, grad_y: Operand) -> torch.Tensor | None:
-        """That of x @ a.T."""
         return None if self.a is None else grad_y @ self.b
 
     def own_gradients(self, x: Operand, grad_y: Operand, grad_low: torch.Tensor | None) -> Gradients:
         """What autograd gets for the weight, a and b."""
         if self.weight.requires_grad:
             self.add_weight_gradient(x, grad_y)
-        adapter = (None, None) if grad_low is None else (grad_low.T @ x, grad_y.T @ (x @ self.a.T))
+        adapter = (None, None) if grad_low is None else (grad_low.T @ x, grad_y.T @ self.low(x))
         return already_added(self.weight), *adapter
 
 

@@ -11,6 +11,9 @@ import yaml
 
 from mcore_rl import Sampler, load_recipe
 from mcore_rl.bridges.formats import open_model
+from mcore_rl.errors import UserError
+from mcore_rl.inference.engine import EngineSpec
+from mcore_rl.inference.vllm.arguments import check_model
 from mcore_rl.jobs.verify.reference import load_reference, reference_logprobs
 from mcore_rl.run.folder import RunFolder
 from mcore_rl.toy.model import write_toy
@@ -23,6 +26,7 @@ from tests.support.models import PUBLISHED_HYBRIDS, with_published_heads
 from tests.support.rl import Command
 
 WITH_EXPERTS = ("nemotron-moe", "deepseek", "kimi", "granite-moe", "gpt-oss", "gemma-moe")
+QWEN4, REWARD, GENTLY = "Qwen3.8-Flash-Next", "critic/rewards/mean", "train.steps=3 train.lr=2e-5"
 STOPS = list(range(0, 256, 16))
 
 
@@ -70,22 +74,65 @@ def test_a_toy_learns(tmp_path, model):
     assert max(line["rollout/logprob_diff_mean"] for line in assert_learnt(tmp_path / "rl")) < 0.05
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("model", "drafts"), [*((model, 0) for model in PUBLISHED_HYBRIDS), ("DeepSeek-V3", 1)])
-def test_grpo_steps_on_the_gpu(tmp_path, model, drafts):
+def grpo_on_the_gpu(folder, repeats, score, settings):
     """vLLM starts from dummy weights, so a small gap also shows that syncs reach all that it derives from them."""
-    toy = with_published_heads(tmp_path / "toy", model)
-    (tmp_path / "rows.jsonl").write_text("".join(f'{{"prompt": "{f"Count {n}. " * 4 * n}"}}\n' for n in range(1, 9)))
-    (tmp_path / "reward.py").write_text("def score(solution_str, **_): return sum(solution_str.encode()) % 7")
-    settings = f"""model.path={toy} data.train={tmp_path}/rows.jsonl data.cache_dir={tmp_path} output={tmp_path}/run
-        reward.function={tmp_path}/reward.py:score train.steps=3 train.batch_size=4 train.lr=2e-5 data.max_length=512
-        algorithm.router_replay={bool(open_model(toy).model.moe) and not drafts} rollout.max_new_tokens=80
-        rollout.draft_tokens={drafts} train.mtp_loss={drafts}
+    rows = (f'{{"prompt": "{"".join(f"Count {n * at}. " for at in range(repeats + 4 * n))}"}}\n' for n in range(1, 9))
+    (folder / "rows.jsonl").write_text("".join(rows))
+    (folder / "reward.py").write_text(f"def score(solution_str, **_): return {score}")
+    common = f"""model.path={folder}/toy data.train={folder}/rows.jsonl data.cache_dir={folder} output={folder}/run
+        reward.function={folder}/reward.py:score train.batch_size=4 data.max_length=4096 rollout.max_new_tokens=80
         rollout.max_sequences=32 rollout.gpu_memory=0.03 rollout.engine_args.kv_cache_memory_bytes=1500000000"""
-    (tmp_path / "rl.yaml").write_text("{}")
+    (folder / "rl.yaml").write_text("{}")
     gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
-    Command("rl", tmp_path / "rl.yaml", *settings.split(), CUDA_VISIBLE_DEVICES=gpus).finish()
-    steps = RunFolder(tmp_path / "run").metrics()
-    print(gaps := [step["rollout/logprob_diff_mean"] for step in steps])
-    assert len(gaps) == 3 and max(gaps) < 0.05
+    Command("rl", folder / "rl.yaml", *f"{common} {settings}".split(), CUDA_VISIBLE_DEVICES=gpus).finish()
+    steps = RunFolder(folder / "run").metrics()
+    gaps, rewards = ([step[name] for step in steps] for name in ("rollout/logprob_diff_mean", REWARD))
+    print(gaps, rewards)
+    assert max(gaps) < 0.05
     assert all(0 < step["actor/grad_norm"] < np.inf for step in steps)
+    return rewards
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("model", "drafts"), [*((model, 0) for model in PUBLISHED_HYBRIDS if model != QWEN4), ("DeepSeek-V3", 1)]
+)
+def test_grpo_steps_on_the_gpu(tmp_path, model, drafts):
+    replays = bool(open_model(with_published_heads(tmp_path / "toy", model)).model.moe) and not drafts
+    settings = f"algorithm.router_replay={replays} rollout.draft_tokens={drafts} train.mtp_loss={drafts}"
+    assert len(grpo_on_the_gpu(tmp_path, 0, "sum(solution_str.encode()) % 7", f"{settings} {GENTLY}")) == 3
+
+
+def write_qwen4(folder, kind):
+    def change(config):
+        config["model_type"], config["vision_config"]["out_hidden_size"] = kind, 256
+        config["text_config"] |= {"model_type": f"{kind}_text", "hidden_size": 256, "hc_lowrank": 64}
+        config["text_config"] |= {"indexer_budget": 2048, "indexer_n_heads": 4}
+        config["text_config"] |= {"ple_layer_ids": [], "mtp_num_hidden_layers": 0} if kind == "qwen4_moe" else {}
+
+    return with_published_heads(folder / "toy", QWEN4, change)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kind", "drafts"), [("qwen4_moe", 0), ("qwen4_exp", 0), ("qwen4_exp", 1)])
+def test_qwen4_learns_past_its_budget(tmp_path, kind, drafts):
+    """The prompts have some 3,000 tokens, and vLLM takes no budget below 2,048."""
+    write_qwen4(tmp_path, kind)
+    settings = f"rollout.draft_tokens={drafts} train.mtp_loss={drafts} train.steps=12 train.lr=3e-4"
+    rewards = grpo_on_the_gpu(tmp_path, 280, "sum(map(str.isdigit, solution_str))", settings)
+    assert np.mean(rewards[-3:]) > 1.5 * np.mean(rewards[:3])
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "on_gpu", "message"),
+    [
+        ("qwen4", "", True, "no dense Qwen4"),
+        ("qwen4-moe", "", False, "only on GPUs"),
+        ("qwen4-moe", "", True, "indexer_budget"),
+        ("gemma-tower", "rollout.pp=2", False, "rollout.pp=1"),
+    ],
+)
+def test_what_vllm_cannot_run_is_refused(toys, model, settings, on_gpu, message):
+    recipe = load_recipe(None, [f"model.path={toys(model)}", *settings.split()])
+    with pytest.raises(UserError, match=message):
+        check_model(EngineSpec.of(recipe, open_model(toys(model)), 64, on_gpu, "tower" in model, False))
