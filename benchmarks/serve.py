@@ -1,7 +1,7 @@
 """RL through `mcore-rl serve`, with one tenant and with eight: python -m benchmarks.serve MODEL PROMPTS.jsonl
 
 Beside them runs `mcore-rl rl` with the same adapters, and like the server without drafts. A step has the prompts and
-the response lengths of `benchmarks.grpo`, which the tenants divide among them. The first step is left out as warm-up.
+the response lengths of `benchmarks.grpo`, which the tenants divide among them. The first step is a short warm-up.
 """
 
 import argparse
@@ -77,14 +77,14 @@ async def measure(client: Any, options: argparse.Namespace, groups: list[Group],
     settings = {"base_model": options.model, "rank": options.rank, "train_unembed": False}
     trainers = [await client.create_lora_training_client(**settings) for _ in range(tenants)]
 
-    async def run(steps: int) -> None:
-        await asyncio.gather(*(loop(one, groups[at::tenants], steps) for at, one in enumerate(trainers)))
+    async def run(work: list[Group], steps: int) -> None:
+        await asyncio.gather(*(loop(one, work[at::tenants], steps) for at, one in enumerate(trainers)))
 
-    await run(1)
+    await run([(prompt, [-(-length // 8) for length in lengths]) for prompt, lengths in groups], 1)
     results: dict[str, float] = {}
     with busy_share(results):
         began = time.perf_counter()
-        await run(options.steps - 1)
+        await run(groups, options.steps - 1)
         seconds = (time.perf_counter() - began) / (options.steps - 1)
     return results | {"seconds": seconds, "response_tokens_per_s": sum(sum(own) for _, own in groups) / seconds}
 

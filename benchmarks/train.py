@@ -46,6 +46,12 @@ CASES = {
         "35B-A3B-4-layers --recomputed 0",
         {"ours": "ours lora.rank=16", "transformers + PEFT": "peft"},
     ),
+    "moe-lora": Case(
+        "Qwen3.5-35B-A3B, LoRA on an FP8 base, 32,768 tokens",
+        "35B-A3B --length 32768 --repeats 2",
+        {"ours": f"{LORA} lora.base=fp8"},
+    ),
+    "2B-lora": Case("Qwen3.5-2B", "2B", {"ours with LoRA": "ours lora.rank=16", "ours, all weights": "ours"}),
     "long": Case(
         "Qwen3.5-2B, 131,072 tokens, optimizer on the host",
         "2B --length 131072 --repeats 1",

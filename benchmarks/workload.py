@@ -35,6 +35,7 @@ SHAPES: dict[str, tuple[tuple[int, ...], dict[str, Any]]] = {
         _EXPERTS | {"shared_expert_intermediate_size": 512, "moe": True, "tied": False},
     ),
 }
+SHAPES["35B-A3B"] = (40, *SHAPES["35B-A3B-4-layers"][0][1:]), SHAPES["35B-A3B-4-layers"][1]
 
 
 def device() -> str:
