@@ -5,28 +5,29 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from fla.modules.causal_conv1d import causal_conv1d
 from liger_kernel.transformers import apply_liger_kernel_to_qwen3_5, apply_liger_kernel_to_qwen3_5_moe
-from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 from transformers.models.qwen3_5 import modeling_qwen3_5
 from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe
 
 from benchmarks.workload import device, packed
 from mcore_rl.data.sample import Sample
+from mcore_rl.kernels.flash_attention import flash_attn_varlen_func
 
 
 class Liger:
-    attention = "torch_varlen"
+    attention = "packed"
 
     def __init__(self, folder: Path, config: dict[str, Any], options: Namespace) -> None:
-        # flash-attn and causal-conv1d have no wheels for this torch, so torch's and fla's kernels take their places.
+        # causal-conv1d has no wheel for this torch, so fla's kernel takes its place.
         modeling_qwen3_5.causal_conv1d_fn = modeling_qwen3_5_moe.causal_conv1d_fn = self._convolve
         (apply_liger_kernel_to_qwen3_5_moe if "num_experts" in config else apply_liger_kernel_to_qwen3_5)()
         self._build(config, options)
 
     def _build(self, config: dict[str, Any], options: Namespace) -> None:
-        AttentionInterface.register("torch_varlen", self._attend)
+        AttentionInterface.register("packed", self._attend)
         self.pack, settings = options.pack, {"dtype": torch.bfloat16, "attn_implementation": self.attention}
         with torch.device(device()):
             self.model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), **settings).train()
@@ -35,11 +36,11 @@ class Liger:
         self.model.zero_grad()
         losses = []
         for batch in packed(samples, self.pack):
-            tokens, self._bounds, self._longest = batch
+            tokens, self._bounds, self._lengths = batch
             starts = self._bounds[:-1].repeat_interleave(self._bounds.diff(), output_size=tokens.numel())
             positions = (torch.arange(tokens.numel(), device=device()) - starts)[None]
             pack = {"cu_seq_lens_q": self._bounds, "cu_seq_lens_k": self._bounds}
-            pack |= {"max_length_q": self._longest, "max_length_k": self._longest}
+            pack |= dict.fromkeys(("max_length_q", "max_length_k"), max(self._lengths))
             loss = self._loss(tokens, position_ids=positions, use_cache=False, **pack)
             loss.backward()
             losses.append(loss.detach())
@@ -51,9 +52,19 @@ class Liger:
     def _loss(self, tokens: torch.Tensor, **inputs: Any) -> torch.Tensor:
         return self.model(tokens, labels=tokens, **inputs).loss
 
-    def _attend(self, module: Any, *tensors: torch.Tensor, **_: Any) -> tuple[torch.Tensor, None]:
-        by_token = (tensor[0].transpose(0, 1) for tensor in tensors[:3])
-        return varlen_attn(*by_token, *[self._bounds] * 2, *[self._longest] * 2, window_size=(-1, 0))[None], None
+    def _attend(self, module: Any, *tensors: torch.Tensor, scaling: float, **given: Any) -> tuple[torch.Tensor, None]:
+        """FlashAttention 4, or for wider heads than it has, SDPA on each sample."""
+        if tensors[0].shape[3] > 256:
+            query, *others = tensors[:3]
+            repeated = query, *(x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in others)
+            samples = zip(*(x.split(self._lengths, 2) for x in repeated), strict=True)
+            outputs = [F.scaled_dot_product_attention(*one, is_causal=True, scale=scaling) for one in samples]
+            return torch.cat([one.transpose(1, 2) for one in outputs], 1), None
+        window, longest = given.get("sliding_window"), max(256, *self._lengths)
+        options = {"cu_seqlens_q": self._bounds, "cu_seqlens_k": self._bounds, "max_seqlen_q": longest}
+        options |= {"max_seqlen_k": longest, "window_size": (window - 1, 0) if window else (None, None)}
+        options |= {"softmax_scale": scaling, "causal": True, "learnable_sink": given.get("s_aux"), "return_lse": True}
+        return flash_attn_varlen_func(*(x[0].transpose(0, 1) for x in tensors[:3]), **options)[0][None], None
 
     def _convolve(self, x: torch.Tensor, weight: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
         return causal_conv1d(x.mT, weight, activation="silu", cu_seqlens=self._bounds)[0].mT

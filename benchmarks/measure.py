@@ -45,7 +45,8 @@ def measure(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
     config = config_of(options.shape) | json.loads(options.config)
     module, name = CONTENDERS[options.contender].split(".")
     contender = getattr(import_module(f"benchmarks.{module}"), name)(folder, config, options)
-    lengths = [options.length] if options.length else LENGTHS if GPU else [length // 64 + 2 for length in LENGTHS]
+    lengths = LENGTHS if GPU else [length // 64 + 2 for length in LENGTHS]
+    lengths = [options.length] * options.samples if options.length else lengths
     make = partial(samples_of, vocab_size=config["vocab_size"])
     work = partial(contender.forward_backward, make(lengths))
 
@@ -87,7 +88,8 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--pack", type=int, default=16384, help="tokens in a micro-batch")
-    parser.add_argument("--length", type=int, help="one sample of this length, in place of the chats")
+    parser.add_argument("--length", type=int, help="samples of this length, in place of the chats")
+    parser.add_argument("--samples", type=int, default=1, help="how many of those")
     parser.add_argument(
         "--variations", type=int, default=0, metavar="N", help="also half supervised, and N new batches"
     )

@@ -105,7 +105,8 @@ def main() -> None:
     work = RESPONSES[options.work]
     if max(options.tenants) > work.prompts or options.steps < 2:
         parser.error(f"there have to be two steps, and at most {work.prompts} tenants")
-    settings = [f"lora.rank={options.rank}", f"data.max_length={LONGEST_PROMPT}", *options.overrides]
+    settings = [f"lora.rank={options.rank}", f"data.max_length={LONGEST_PROMPT}", f"train.batch_size={work.prompts}"]
+    settings += options.overrides
     if options.only != "rl":
         tokenizer, lines = AutoTokenizer.from_pretrained(options.model), options.prompts.read_text().splitlines()
         chats = [[{"role": "user", "content": json.loads(line)["question"]}] for line in lines[: work.prompts]]

@@ -95,8 +95,8 @@ class Packed:
     def _batches(self, samples: list[Sample]) -> list[tuple[torch.Tensor, Any]]:
         multiple = 16 * self.model.config.tensor_model_parallel_size  # for FP8 and sequence parallelism
         return [
-            (tokens, PackedSeqParams("thd", bounds, bounds, max_seqlen_q=longest, max_seqlen_kv=longest))
-            for tokens, bounds, longest in packed(samples, self.pack, multiple)
+            (tokens, PackedSeqParams("thd", bounds, bounds, max_seqlen_q=max(lengths), max_seqlen_kv=max(lengths)))
+            for tokens, bounds, lengths in packed(samples, self.pack, multiple)
         ]
 
 

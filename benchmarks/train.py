@@ -64,9 +64,9 @@ CASES = {
     "deepseek": Case("DeepSeek-V3, 3 layers, 32 experts", "DeepSeek-V3-3-layers --no-step", OURS | HYBRID),
     "kimi": Case("Kimi-Linear-48B-A3B, 4 layers", "Kimi-Linear-4-layers --no-step", OURS | HYBRID),
     "qwen4": Case(
-        "Qwen4-35B-A3B, 4 layers without n-grams, 8,192 tokens",
-        "Qwen4-35B-A3B-4-layers --length 8192 --no-step",
-        OURS | PLAIN,
+        "Qwen4-35B-A3B, 4 layers without n-grams, 8 samples of 8,192 tokens",
+        "Qwen4-35B-A3B-4-layers --length 8192 --samples 8 --no-step",
+        OURS | {"transformers": "transformers-plain --pack 8192"},  # its mask grows with the square of a pack
     ),
     "gpt-oss": Case("gpt-oss-20b, 4 layers", "gpt-oss-20b-4-layers --pack 8192 --no-step", OURS | PLAIN),
     "gemma": Case("Gemma 4 26B-A4B, 6 layers", "Gemma-4-26B-A4B-6-layers --pack 8192 --no-step", OURS | PLAIN),

@@ -1,6 +1,6 @@
 """transformers' other families, packed, with the fastest kernels that need nothing built.
 
-mamba_ssm, causal-conv1d and flash-attn have no wheels for this torch, so fla's and torch's kernels take their places.
+mamba_ssm and causal-conv1d have no wheels for this torch, so fla's kernels take their places.
 Liger has no patch for these models: its norm and head are put in by hand, and torch.compile fuses the activations.
 """
 
@@ -49,13 +49,11 @@ class Hybrids(Liger):
 
 
 class Plain(Hybrids):
-    """Qwen4, gpt-oss and Gemma 4, with the attention that transformers has for each, and all small steps compiled.
-
-    Only FlexAttention has gpt-oss's sinks, and only SDPA has Qwen4's indexer and Gemma's heads of 512.
-    """
+    """Qwen4, gpt-oss and Gemma 4, with all small steps compiled. Only SDPA takes the mask of Qwen4's indexer."""
 
     def __init__(self, folder: Path, config: dict[str, Any], options: Namespace) -> None:
-        self.attention = "flex_attention" if config["model_type"] == "gpt_oss" else "sdpa"
+        self.attention = "sdpa" if "indexer_budget" in config else self.attention
+        torch._dynamo.config.recompile_limit = 64  # Gemma has many kinds of norm
         self._build(config, options)
         modelling: Any = sys.modules[type(self.model).__module__]
         modelling.causal_conv1d_fn = self._convolve

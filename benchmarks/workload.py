@@ -79,8 +79,8 @@ def samples_of(lengths: list[int], vocab_size: int, supervised: float = 1.0, see
     return [Sample(draw.integers(vocab_size, size=n), np.arange(n) > int(n * (1 - supervised))) for n in lengths]
 
 
-def packed(samples: list[Sample], size: int, multiple: int = 1) -> list[tuple[torch.Tensor, torch.Tensor, int]]:
-    """For a peer, the packs that the Trainer would make: tokens [1, T], boundaries, and the longest sample.
+def packed(samples: list[Sample], size: int, multiple: int = 1) -> list[tuple[torch.Tensor, torch.Tensor, list[int]]]:
+    """For a peer, the packs that the Trainer would make: tokens [1, T], boundaries, and the samples' lengths.
 
     Where T has to be a multiple, the last sample is cut, in the peer's favour.
     """
@@ -90,7 +90,7 @@ def packed(samples: list[Sample], size: int, multiple: int = 1) -> list[tuple[to
         lengths[-1] -= sum(lengths) % multiple
         tokens = torch.from_numpy(np.concatenate([samples[index].tokens for index in members]))[: sum(lengths)]
         bounds = torch.tensor([0, *lengths]).cumsum(0).int()
-        batches.append((tokens[None].to(device()), bounds.to(device()), max(lengths)))
+        batches.append((tokens[None].to(device()), bounds.to(device()), lengths))
     return batches
 
 

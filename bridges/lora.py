@@ -160,7 +160,7 @@ class Lora:
     ) -> None:
         """The targets are whole paths, so that PEFT fails on another class of model instead of loading nothing."""
         spell, joined = multimodal_name if multimodal else str, join_experts((one, factors[one]) for one in self.shapes)
-        tensors = {peft_name(name, multimodal): whole.cpu() for name, whole in joined}
+        tensors = {peft_name(name, multimodal): whole.contiguous().cpu() for name, whole in joined}
         modules = [spell(name).removesuffix(".weight") for name, rule in self.adapted.items() if not rule.experts]
         parameters = sorted({spell(_fused_name(name, rule)) for name, rule in self.adapted.items() if rule.experts})
         config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base, "r": self.rank}
@@ -202,10 +202,21 @@ class Lora:
 
 
 def join_experts(factors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
-    """PEFT has the experts' As one below the other, and the columns of their Bs in turn. They come in order."""
+    """Gives PEFT's tensors, from the factors in their order."""
     for name, own in groupby(factors, key=lambda pair: _EXPERT.sub(ANY_EXPERT, pair[0])):
-        parts = [factor for _, factor in own]
-        yield _in_peft(name), torch.cat(parts) if name.endswith("A.weight") else torch.stack(parts, dim=2).flatten(1)
+        yield _joined(name, torch.stack([factor for _, factor in own], dim=2))
+
+
+def join_shards(rule: Rule, by_ep_rank: Iterable[Sequence[torch.Tensor]]) -> tuple[str, torch.Tensor]:
+    """The same for one factor, from the TP ranks' shards of it, and without a step for each expert."""
+    last = ([one.permute(1, 2, 0) if rule.experts else one[..., None] for one in shards] for shards in by_ep_rank)
+    names, parts = zip(*(pair for shards in last for pair in rule.assemble(shards)), strict=True)
+    return _joined(names[0], torch.cat(parts, dim=2))
+
+
+def _joined(name: str, factors: torch.Tensor) -> tuple[str, torch.Tensor]:
+    """From [rows, columns, experts]. PEFT has the As one below the other, and the columns of the Bs in turn."""
+    return _in_peft(name), factors.permute(2, 0, 1).flatten(0, 1) if name.endswith("A.weight") else factors.flatten(1)
 
 
 def peft_name(name: str, multimodal: bool) -> str:

@@ -40,7 +40,7 @@ def run(model: str, overrides: list[str], layers: int | None = None, shrink: boo
     with tempfile.TemporaryDirectory(prefix="mcore-rl-") as scratch:
         folder = Path(scratch, "model")
         if shrink:
-            toy.write_random_model(folder, config, noisy=True)
+            toy.write_random_model(folder, config, noisy=True, smooth=recipe.model.dtype == "bfloat16")
             toy.write_processor(folder, config)
         elif isinstance(source := open_model(model), HuggingFaceSource):
             folder = source.folder

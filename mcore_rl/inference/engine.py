@@ -36,6 +36,10 @@ class Adapter(NamedTuple):
     folder: str
 
 
+SYNCED = Adapter(1, "from-the-trainer")
+"""The one that an update brings. It has no folder, so a request fails if the engine has lost it."""
+
+
 @dataclass(frozen=True)
 class Sampling:
     max_tokens: int = 1

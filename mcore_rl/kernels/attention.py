@@ -9,6 +9,7 @@ from torch.nn.attention.bias import causal_lower_right
 
 from mcore_rl.kernels.choice import FLASH_4_HEADS, hopper, tuned
 from mcore_rl.kernels.segments import Runs, Segments
+from mcore_rl.kernels.wide_attention import WideAttention
 from mcore_rl.patches.packed_batches import obstacle
 
 LONG = 65536
@@ -79,6 +80,8 @@ def reference(
     queries, keys, places = segments.seen(window, runs)
     seen = (copied(tensor, places)[None].split(list(keys.lengths), 1) for tensor in (key, value))
     attend = partial(_dense, scale=scale, window=window, sinks=sinks)
+    if tuned(query) and key.shape[-1] > WIDEST and not window and sinks is None:
+        attend = partial(WideAttention.apply, attend, scale or key.shape[-1] ** -0.5)
     return torch.cat(list(map(attend, query[None].split(list(queries.lengths), 1), *seen)), dim=1)[0]
 
 

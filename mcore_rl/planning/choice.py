@@ -150,7 +150,8 @@ def _savings_cost(planner: Planner, plan: Plan) -> float:
     state = HOST_COST if train.optimizer_on_host else OFFLOAD_COST if plan.offloads and not plan.recipe.has_lora else 1
     own = max(train.tokens_per_microbatch, planner.longest) / plan.recipe.parallel.cp
     halvings = max(0, math.log2(MICRO_BATCHES[0] / own))
-    return (1 + 0.02 * halvings**2) * (1 + 0.3 * plan.recomputed) * state
+    smallness = 0.06 if planner.model.moe else 0.02  # each micro-batch reads all experts
+    return (1 + smallness * halvings**2) * (1 + 0.3 * plan.recomputed) * state
 
 
 def _crossing_cost(planner: Planner, layout: Recipe, engine: EngineEstimate | None) -> float:

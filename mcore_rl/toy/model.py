@@ -85,9 +85,17 @@ def gpu_toy_config(**options: Any) -> dict[str, Any]:
 
 
 def write_random_model(
-    folder: Path, config: dict[str, Any], dtype: torch.dtype = torch.bfloat16, seed: int = 0, noisy: bool = False
+    folder: Path,
+    config: dict[str, Any],
+    dtype: torch.dtype = torch.bfloat16,
+    seed: int = 0,
+    noisy: bool = False,
+    smooth: bool = False,
 ) -> Path:
-    """With `noisy`, no weight keeps a value, such as a norm's 0, that would hide a mistake in its use."""
+    """With `noisy`, no weight keeps a value, such as a norm's 0, that would hide a mistake in its use.
+
+    With `smooth` too, Qwen4's n-grams have a constant gate. Its slope is unbounded near 0, which magnifies rounding.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
@@ -102,6 +110,10 @@ def write_random_model(
             tensors = _experts_one_by_one(tensors)
         for name, tensor in tensors.items() if noisy else ():
             _add_noise(name, tensor)
+            if smooth and name.endswith("ple.norm_key.weight"):
+                tensor.fill_(-1)
+            elif config["model_type"].startswith("gemma4") and name.endswith("k_norm.weight"):
+                tensor.mul_(len(tensor) ** -0.5)  # Gemma's attention has no other scale, and would be all but one-hot
     if config["model_type"].startswith("qwen4"):
         tensors = _with_ngram_shards(model, tensors)
     elif not config["model_type"].startswith("qwen3"):

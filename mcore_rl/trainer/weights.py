@@ -160,22 +160,29 @@ class Weights:
         `fetch` gives an fp32 tensor to send in place of a parameter, such as its master or its gradient.
         """
         for rule in self.rules.values() if rules is None else rules:
-            shape, dtype = self._forms[name := rule.parameter]
-            own = None
-            if shard := self._originals.get(name):
-                own = fetch(shard.weight) if fetch else shard.whole()
-            for first_expert, holders in sorted(self._holders[name].items()):
-                by_tp_rank = []
-                for _, holder in sorted(holders.items()):
-                    if own is not None and holder == dist.get_rank():
-                        by_tp_rank.append(own)
-                    else:
-                        by_tp_rank.append(
-                            torch.empty(shape, dtype=torch.float32 if fetch else dtype, device=current_device())
-                        )
-                    if dist.get_world_size() > 1:
-                        dist.broadcast(by_tp_rank[-1], holder)
+            for first_expert, by_tp_rank in self.shards_of(rule, fetch):
                 yield from assemble(rule, by_tp_rank, first_expert)
+
+    def shards_of(
+        self, rule: Rule, fetch: Callable[[torch.Tensor], torch.Tensor] | None = None
+    ) -> Iterator[tuple[int, list[torch.Tensor]]]:
+        """As `stream`, but yields each EP rank's first expert, with its TP ranks' shards as they are."""
+        shape, dtype = self._forms[name := rule.parameter]
+        own = None
+        if shard := self._originals.get(name):
+            own = fetch(shard.weight) if fetch else shard.whole()
+        for first_expert, holders in sorted(self._holders[name].items()):
+            by_tp_rank = []
+            for _, holder in sorted(holders.items()):
+                if own is not None and holder == dist.get_rank():
+                    by_tp_rank.append(own)
+                else:
+                    by_tp_rank.append(
+                        torch.empty(shape, dtype=torch.float32 if fetch else dtype, device=current_device())
+                    )
+                if dist.get_world_size() > 1:
+                    dist.broadcast(by_tp_rank[-1], holder)
+            yield first_expert, by_tp_rank
 
     def _match(self, name: str, weight: torch.nn.Parameter, source: Source) -> Shard:
         is_copy = name == DRAFTER + EMBEDDING or (name == "output_layer.weight" and source.model.tied_head)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from mcore_rl.bridges.families.blocks import EMBEDDING
-from mcore_rl.bridges.lora import join_experts
+from mcore_rl.bridges.lora import join_shards
 from mcore_rl.bridges.source import MTP, VISION
 from mcore_rl.inference.engine import EngineSpec
 from mcore_rl.inference.transfer.buckets import SyncError
@@ -47,8 +47,9 @@ class SendingRank(TrainerRank):
 
     def send_adapter(self) -> str | None:
         """All ranks gather every factor, as a layer's experts have to be in one tensor."""
-        assert self.trainer.lora is not None
-        return self._send(join_experts(self.trainer.weights.stream(rules=self.trainer.lora.rules)))
+        lora, weights = self.trainer.lora, self.trainer.weights
+        assert lora is not None
+        return self._send(join_shards(rule, (shards for _, shards in weights.shards_of(rule))) for rule in lora.rules)
 
     def _send(self, tensors: Iterator[tuple[str, torch.Tensor]]) -> str | None:
         """Returns the reason if an engine has stopped receiving. That leaves the ranks in step."""

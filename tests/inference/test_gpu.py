@@ -121,6 +121,8 @@ def test_rl_with_ranks_that_share_a_card(tmp_path, monkeypatch, settings):
     "settings", ["rollout.draft_tokens=0", "rollout.draft_tokens=3", "lora.base=fp8 rollout.offload=true"]
 )
 def test_the_base_of_a_synced_adapter_outlives_sleep(tmp_path, settings):
-    with started(tmp_path, f"lora.rank=16 rollout.merge_lora=false {settings}", moe=True) as rig:
+    with started(
+        tmp_path, f"lora.rank=16 rollout.merge_lora=false rollout.max_new_tokens=100 {settings}", moe=True
+    ) as rig:
         assert_follows(rig)
         assert_follows(rig)

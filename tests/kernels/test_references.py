@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from mcore_rl.kernels import wide_attention
 from mcore_rl.kernels.convolution import causal_conv
 from mcore_rl.kernels.delta_rule import delta_rule
 from mcore_rl.kernels.kda import kda
@@ -89,3 +90,20 @@ def test_the_gradient_of_a_decay_rate_is_right_however_small_it_is(rate):
 
     ours = gradient(lambda *given: delta_rule(*given, segments(300)), torch.float32)
     torch.testing.assert_close(ours, gradient(token_by_token, torch.float64), rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize(("queries", "keys", "scale"), [(11, 11, 1.0), (6, 13, 0.3), (1, 1, 1.0)])
+def test_the_backward_pass_for_wide_heads_equals_autograds(queries, keys, scale, monkeypatch):
+    def attend(*inputs):
+        mask = torch.ones(queries, keys).tril(keys - queries).bool()
+        return F.scaled_dot_product_attention(
+            *(x.transpose(1, 2) for x in inputs), mask, scale=scale, enable_gqa=True
+        ).transpose(1, 2)
+
+    monkeypatch.setattr(wide_attention, "MOST_QUERIES", 4)
+    inputs = [torch.randn(2, *shape, 8, requires_grad=True) for shape in ((queries, 6), (keys, 2), (keys, 2))]
+    outputs, direction = (
+        (wide_attention.WideAttention.apply(attend, scale, *inputs), attend(*inputs)),
+        torch.randn(2, queries, 6, 8),
+    )
+    torch.testing.assert_close(*(torch.autograd.grad(output, inputs, direction) for output in outputs))

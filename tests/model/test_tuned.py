@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from mcore_rl.bridges.formats import open_model
-from mcore_rl.bridges.locate import read_json, write_json
 from mcore_rl.cli import main
 from mcore_rl.jobs.verify.compare import errors
 from mcore_rl.toy.model import toy_config, write_toy
@@ -57,8 +56,7 @@ def test_fp8_is_as_near_as_transformers_with_the_same_rounding(settings, tmp_pat
 @pytest.mark.parametrize("settings", ["dp=1", "tp=2 cp=2"])
 @pytest.mark.parametrize("name", PUBLISHED_HYBRIDS)
 def test_the_other_hybrids_equal_transformers(name, settings, tmp_path):
-    choose_every_expert(config := read_json(with_published_heads(tmp_path, name) / "config.json"))
-    write_json(tmp_path / "config.json", config)
+    with_published_heads(tmp_path, name, choose_every_expert, smooth=True)
     assert main(["verify", str(tmp_path), *overrides(settings)]) == 0
 
 

@@ -82,7 +82,7 @@ def published(model):
     return shared(f"{'families' if (SHARED / 'families' / model).exists() else 'models'}/{model}")
 
 
-def with_published_heads(folder, model, change=lambda config: None):
+def with_published_heads(folder, model, change=lambda config: None, **options):
     """Writes a toy of four layers, whose mixers have the published sizes that choose a GPU's kernels."""
     config = json.loads((published(model) / "config.json").read_text())
     kept = ["kv_lora_rank", "block_dim", "conv_dim", "mamba_d_head"]
@@ -90,7 +90,7 @@ def with_published_heads(folder, model, change=lambda config: None):
     small = shrink(config, 4) | {name: config[name] for name in kept if name in config}
     small.get("text_config", small).update({name: COMMON[name] for name in ("bos_token_id", "eos_token_id")})
     change(small)
-    write_toy(folder, small, noisy=True)
+    write_toy(folder, small, noisy=True, **options)
     tensors = {name: tensor.clone() for name, tensor in stored_tensors(folder).items()}
     for name in tensors.keys() & {"model.norm.weight", "model.embedding_norm.weight"}:
         tensors[name][::2] *= -1  # or a tied head would only repeat its input

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from mcore_rl.bridges.formats import open_model
 from mcore_rl.bridges.fp8_base import Fp8Base
@@ -138,7 +139,9 @@ def around_offloading(recipe):
     first = {tensor.data_ptr() for tensor in stored}
     weights, places = arrays(trainer.export_weights()), []
     for _ in range(2):
+        storages = [StorageWeakRef(tensor.untyped_storage()) for tensor in stored]
         trainer.offload()
+        assert all(storage.expired() for storage in storages)
         places.append({tensor.data_ptr() for tensor in stored})
         assert_close(arrays(trainer.export_weights()), weights, 0)
         trainer.onload()

@@ -1,8 +1,9 @@
 """Loads an update into one rank's part of an engine's model, and accounts for it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
-from itertools import batched
+from itertools import batched, chain
 from typing import Any
 
 import torch
@@ -10,12 +11,12 @@ import torch
 from mcore_rl.bridges.formats import open_model
 from mcore_rl.bridges.fp8_base import Fp8Base
 from mcore_rl.bridges.quantised import SCALES
-from mcore_rl.bridges.source import MTP
+from mcore_rl.bridges.source import MTP, Source
 from mcore_rl.inference.transfer.buckets import BucketEntry, SyncError, Unpacker, first_line
 from mcore_rl.inference.transfer.files import read_tensors
 from mcore_rl.inference.transfer.receiver import Receiver
 
-EXPERT_TENSORS = 96
+EXPERT_TENSORS = 192
 """So many are loaded at once, as each call costs the engine a table of all its experts."""
 
 
@@ -63,23 +64,26 @@ class Loader:
         self._load(self._unpacker.unpack(bucket, manifest))
 
     def _read_files(self, fp8_group: int, model: str, adapter: str | None, base: str) -> None:
-        in_fp8 = Fp8Base(open_model(model)) if fp8_group else None
-        others = [name for name in self._shapes if not (in_fp8 and name in in_fp8.experts)]
-        for name, tensor in read_tensors(others, model, adapter, base):
+        source = open_model(model)
+        in_fp8 = Fp8Base(source).experts if fp8_group else frozenset()
+        for name, tensor in read_tensors([one for one in self._shapes if one not in in_fp8], model, adapter, base):
             self._load([self._unpacker.accept(name, tensor)])
         if in_fp8:
-            for batch in batched(self._fp8_experts(in_fp8, fp8_group), EXPERT_TENSORS):
-                self._model.load_weights(batch)
+            self._read_fp8_experts(source, [name for name in self._shapes if name in in_fp8], fp8_group)
 
-    def _fp8_experts(self, base: Fp8Base, group: int) -> Iterator[tuple[str, torch.Tensor]]:
-        """Yields their bytes and their scales, under the engine's names. They are rounded on its device."""
-        device = next(self._model.parameters()).device
-        for name in filter(base.experts.__contains__, self._shapes):
+    def _read_fp8_experts(self, source: Source, names: list[str], group: int) -> None:
+        """They are rounded on the engine's device."""
+        base, device = Fp8Base(source), next(self._model.parameters()).device
+
+        def bytes_and_scales(name: str) -> list[tuple[str, torch.Tensor]]:
             rows, theirs = base.quantised(name, 0, self._shapes[name][0], device), self._renamed.get(name, name)
             assert rows is not None
             self._unpacker.accept(name, rows.values)
-            yield theirs, rows.values.view(torch.uint8)
-            yield theirs + SCALES, rows.scales[:, ::group].contiguous()
+            return [(theirs, rows.values.view(torch.uint8)), (theirs + SCALES, rows.scales[:, ::group].contiguous())]
+
+        with ThreadPoolExecutor(source.most_readers) as pool:
+            for batch in batched(names, EXPERT_TENSORS):
+                self._model.load_weights(chain.from_iterable(pool.map(bytes_and_scales, batch)))
 
     @torch.no_grad()
     def _check_weights(self) -> None:

@@ -16,14 +16,13 @@ from mcore_rl.distributed.network import serve_store
 from mcore_rl.distributed.ray.handle import Actor, ActorDied
 from mcore_rl.distributed.ray.placement import HOST, Slot
 from mcore_rl.errors import UserError
-from mcore_rl.inference.engine import Adapter, Completion, EngineSpec, Sampling, refuse_arguments
+from mcore_rl.inference.engine import SYNCED, Adapter, Completion, EngineSpec, Sampling, refuse_arguments
 from mcore_rl.inference.layout import shards
 from mcore_rl.inference.rope import Rotation
 from mcore_rl.inference.stops import StopTexts
 from mcore_rl.inference.transfer.buckets import SyncError, first_line
 from mcore_rl.inference.transfer.channels import Endpoint, Rendezvous
 from mcore_rl.inference.transfer.routes import Location
-from mcore_rl.inference.vllm.adapter import SYNCED
 from mcore_rl.inference.vllm.arguments import EXPERT_PLACEMENT, FIXED, OFFLOAD, check_model, has_tower, renamed
 from mcore_rl.inference.vllm.host import EngineNode, Follower, Span
 from mcore_rl.inference.vllm.images import ImageInputs

@@ -35,6 +35,7 @@ class EngineNode(ABC):
     def __init__(self, on_gpu: bool, spans_nodes: bool) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="mcore-rl-")
         defaults = dict(ENVIRONMENT)
+        defaults["VLLM_LORA_ENABLE_DUAL_STREAM"] = str(int(on_gpu))  # adapters run beside their layers
         if spans_nodes:
             defaults["VLLM_HOST_IP"] = os.environ[HOST]
             if interface := interface_of(os.environ[HOST]):  # gloo would take the host's name, which may be loopback

@@ -6,8 +6,9 @@ import torch
 import triton
 import triton.language as tl
 
-OUTPUTS = 128
-"""The rows of an expert's weight that one program reads."""
+DECODING = {"OUTPUTS": 64, "UNROLLED": 1, "num_warps": 4, "num_stages": 3}
+PREFILLING = {"OUTPUTS": 128, "UNROLLED": 1, "num_warps": 8, "num_stages": 3}
+"""OUTPUTS are the rows of an expert's weight that one program reads."""
 
 
 class Blocks(NamedTuple):
@@ -33,7 +34,7 @@ def _widened(codes):
 def _multiply(
     X, W, S, FACTORS, OUT, PAIRS, EXPERTS, USED, count,
     N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, SHARING: tl.constexpr,
-    SIZE: tl.constexpr, OUTPUTS: tl.constexpr,
+    SIZE: tl.constexpr, OUTPUTS: tl.constexpr, UNROLLED: tl.constexpr,
 ):  # fmt: skip
     """The weights are the left operand, which Hopper takes from registers, and which has to have many rows."""
     parts: tl.constexpr = (N + OUTPUTS - 1) // OUTPUTS
@@ -47,7 +48,7 @@ def _multiply(
     total = tl.zeros((OUTPUTS, SIZE), tl.float32)
     if expert >= 0:
         rows, columns = expert * N + outputs % N, tl.arange(0, GROUP)
-        for start in range(0, K, GROUP):
+        for start in tl.range(0, K, GROUP, loop_unroll_factor=UNROLLED):
             x = tl.load(X + (pairs // SHARING * K)[None, :] + (start + columns)[:, None], real[None, :], 0.0)
             values = _widened(tl.load(W + (rows * K)[:, None] + (start + columns)[None, :])).to(x.dtype)
             total += tl.dot(values, x) * tl.load(S + rows * (K // GROUP) + start // GROUP)[:, None]
@@ -69,8 +70,8 @@ def multiply(
     `values` are [experts, outputs, inputs], as bytes. `scales` has one for each of a row's equal groups of inputs.
     """
     _, outputs, inputs = values.shape
-    count = out.numel() // outputs
-    grid = (min(len(blocks.experts), count) * triton.cdiv(outputs, OUTPUTS),)
+    count, tiles = out.numel() // outputs, DECODING if blocks.size < 64 else PREFILLING
+    grid = (min(len(blocks.experts), count) * triton.cdiv(outputs, tiles["OUTPUTS"]),)
     tensors = x, values, scales, factors, out, blocks.pairs, blocks.experts, blocks.used
-    sizes = outputs, inputs, inputs // scales.shape[2], count // len(x), blocks.size, OUTPUTS
-    _multiply[grid](*tensors, count, *sizes, num_warps=4 if blocks.size < 64 else 8)
+    sizes = outputs, inputs, inputs // scales.shape[2], count // len(x), blocks.size
+    _multiply[grid](*tensors, count, *sizes, **tiles)

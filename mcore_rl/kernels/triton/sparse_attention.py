@@ -6,8 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-FORWARD = {"TILE": 32, "num_warps": 4, "num_stages": 2}
-BACKWARD = {"TILE": 32, "num_warps": 4, "num_stages": 2}
+TILE, WARPS, STAGES = 32, 4, 2
 SPAN, MOST_SHARES = 8192, 16
 """The keys and values of about SPAN tokens fit into the L2 cache with their gradients."""
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -88,11 +87,11 @@ def _backward(
     tl.atomic_add(DQ + own, grad_query, inside, sem="relaxed")
 
 
-def _launch(kernel: Any, block: int, shares: int, *tensors: torch.Tensor, **tiles: int) -> None:
+def _launch(kernel: Any, block: int, shares: int, *tensors: torch.Tensor) -> None:
     (tokens, heads, size), kv_heads, count = tensors[0].shape, tensors[1].shape[1], tensors[3].shape[1]
     padded = (max(16, triton.next_power_of_2(side)) for side in (heads // kv_heads, size))
-    sizes = kv_heads, heads // kv_heads, size, count, block, *padded
-    kernel[(tokens, kv_heads, shares)](*tensors, size**-0.5, *sizes, **tiles)
+    sizes = kv_heads, heads // kv_heads, size, count, block, *padded, TILE
+    kernel[(tokens, kv_heads, shares)](*tensors, size**-0.5, *sizes, num_warps=WARPS, num_stages=STAGES)
 
 
 class SparseAttention(torch.autograd.Function):
@@ -102,7 +101,7 @@ class SparseAttention(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> torch.Tensor:
         inputs, (ctx.block, ctx.longest) = [x.contiguous() for x in arguments[:-2]], arguments[-2:]
         y, normalisers = torch.empty_like(inputs[0]), inputs[0].new_empty(inputs[0].shape[:2], dtype=torch.float32)
-        _launch(_forward, ctx.block, 1, *inputs, y, normalisers, **FORWARD)
+        _launch(_forward, ctx.block, 1, *inputs, y, normalisers)
         ctx.save_for_backward(*inputs, y, normalisers)
         return y
 
@@ -110,5 +109,5 @@ class SparseAttention(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         saved, shares = ctx.saved_tensors, min(triton.cdiv(ctx.longest, SPAN), MOST_SHARES)
         sums = [torch.zeros_like(x, dtype=torch.float32) for x in saved[:3]]
-        _launch(_backward, ctx.block, shares, *saved, gradients[0].contiguous(), *sums, **BACKWARD)
+        _launch(_backward, ctx.block, shares, *saved, gradients[0].contiguous(), *sums)
         return *(one.to(saved[0].dtype) for one in sums), *[None] * 5

@@ -22,7 +22,8 @@ class Fp8Weight:
 
     def __init__(self, weight: torch.Tensor) -> None:
         self.weight = weight
-        self._values = weight.new_zeros(weight.shape, dtype=torch.uint8).flatten(0, -2)
+        # Not a view, whose base would keep the GPU's memory through an offload.
+        self._values = weight.new_zeros(weight.shape[:-1].numel(), weight.shape[-1], dtype=torch.uint8)
 
     def load(self, base: Fp8Base, parts: Sequence[Rule], rank: int, ranks: int) -> None:
         """`rank` and `ranks` are those of TP."""
