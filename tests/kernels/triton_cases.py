@@ -22,8 +22,8 @@ from mcore_rl.kernels import (
 )
 from mcore_rl.kernels.sections import sections
 from mcore_rl.kernels.segments import Segments
-from mcore_rl.kernels.triton import adapters, fp8, fused_softmax, indexer
 from mcore_rl.kernels.triton import convolution as fast_convolution
+from mcore_rl.kernels.triton import fp8, fused_softmax, indexer
 from mcore_rl.kernels.triton import norm as fast_norm
 from mcore_rl.kernels.triton import softmax as fast_softmax
 from mcore_rl.kernels.triton import swiglu as fast_swiglu
@@ -409,17 +409,3 @@ def test_fp8_experts(size, group, second):
     rows = x.double().repeat_interleave(len(chosen) // len(x), 0)
     expected = (weights[chosen] @ rows[:, :, None])[:, :, 0] * ((chosen != 3) * (factors if second else 1))[:, None]
     assert ((out - expected).norm(dim=0) / expected.norm(dim=0)).max() < (1e-5 if dtype == torch.float32 else 5e-3)
-
-
-@pytest.mark.parametrize(("tokens", "inputs", "widths"), [(3, 48, (40,)), (37, 2320, (272, 16, 512))])
-def test_adapters(tokens, inputs, widths):
-    """Slot 1 has no token, and some tokens have no adapter."""
-    dtype = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
-    a, b = [random(3, 1, 16, inputs).to(dtype) for _ in widths], [random(3, 1, one, 16).to(dtype) for one in widths]
-    slots = torch.tensor([2, -1, 0] * 20, device=DEVICE).int()
-    x, y = random(tokens, inputs + 16).to(dtype)[:, :inputs], (50 * random(tokens, sum(widths))).to(dtype)
-    whole = torch.cat([of_b[:, 0].double() @ of_a[:, 0].double() for of_a, of_b in zip(a, b, strict=True)], 1)
-    expected = y + torch.stack([(slots[at] >= 0) * whole[slots[at]] @ x[at].double() for at in range(tokens)])
-    adapters.narrow(x, a, slots, low := adapters.room_for(x, a).fill_(math.nan))
-    adapters.widen(low, b, slots, y)
-    assert (y - expected).abs().max() < (1e-2 if DEVICE.type == "cuda" else 1e-5) * expected.abs().max()

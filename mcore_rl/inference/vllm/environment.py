@@ -16,6 +16,6 @@ ENVIRONMENT = {
 RENDEZVOUS = "MCORE_RL_ENGINE_STORE"
 """The file at which vLLM's workers meet."""
 OUR_LOGPROBS = "mcore_rl_logprobs"
-"""The key of vLLM's `additional_config` that gives it our kernels for log-probabilities and adapters."""
+"""The key of vLLM's `additional_config` that gives its sampler our kernel for log-probabilities."""
 FP8_GROUP = "mcore_rl_fp8_group"
 """The key there for `EngineSpec.fp8_group`."""

@@ -79,7 +79,6 @@ class Worker(Base):
             self._drafter = Drafter(self.model_runner.speculator)
         if self.vllm_config.additional_config.get(OUR_LOGPROBS):
             layers.use_our_logprobs()
-            layers.use_our_adapters()
 
     def execute_model(self, scheduler_output: Any) -> Any:
         if self._drafter:

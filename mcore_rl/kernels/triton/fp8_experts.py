@@ -6,8 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
-DECODING = {"OUTPUTS": 64, "UNROLLED": 1, "num_warps": 4, "num_stages": 3}
-PREFILLING = {"OUTPUTS": 128, "UNROLLED": 1, "num_warps": 8, "num_stages": 3}
+DECODING = {"OUTPUTS": 64, "num_warps": 4}
+PREFILLING = {"OUTPUTS": 128, "num_warps": 8}
 """OUTPUTS are the rows of an expert's weight that one program reads."""
 
 
@@ -34,7 +34,7 @@ def _widened(codes):
 def _multiply(
     X, W, S, FACTORS, OUT, PAIRS, EXPERTS, USED, count,
     N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, SHARING: tl.constexpr,
-    SIZE: tl.constexpr, OUTPUTS: tl.constexpr, UNROLLED: tl.constexpr,
+    SIZE: tl.constexpr, OUTPUTS: tl.constexpr,
 ):  # fmt: skip
     """The weights are the left operand, which Hopper takes from registers, and which has to have many rows."""
     parts: tl.constexpr = (N + OUTPUTS - 1) // OUTPUTS
@@ -48,7 +48,7 @@ def _multiply(
     total = tl.zeros((OUTPUTS, SIZE), tl.float32)
     if expert >= 0:
         rows, columns = expert * N + outputs % N, tl.arange(0, GROUP)
-        for start in tl.range(0, K, GROUP, loop_unroll_factor=UNROLLED):
+        for start in range(0, K, GROUP):
             x = tl.load(X + (pairs // SHARING * K)[None, :] + (start + columns)[:, None], real[None, :], 0.0)
             values = _widened(tl.load(W + (rows * K)[:, None] + (start + columns)[None, :])).to(x.dtype)
             total += tl.dot(values, x) * tl.load(S + rows * (K // GROUP) + start // GROUP)[:, None]
