@@ -12,6 +12,7 @@ from typing import Any
 
 from tokenizers import Encoding
 
+from mcore_rl.data.encoding import qwen4
 from mcore_rl.data.encoding.dialect import ANSWER, CALL, QUESTION, TOOL, Dialect
 from mcore_rl.data.encoding.tokenizer import load_tokenizer, restore_published
 from mcore_rl.data.formats.chat import split_switch
@@ -112,6 +113,8 @@ class Renderer:
         restored = restore_published(tokenizer, folder)
         if template is not None:
             tokenizer.chat_template = template
+        elif not tokenizer.chat_template and qwen4.is_qwen4(folder):
+            qwen4.give_format(tokenizer)
         if needs_template:
             _require_template(tokenizer, folder)
         try:

@@ -13,6 +13,7 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.renderers.hf import HfRenderer
 
 from mcore_rl.data.dataset import load_chats, load_prompts, preference_loader
+from mcore_rl.data.encoding import qwen4
 from mcore_rl.data.renderer import Renderer
 from mcore_rl.errors import UserError
 from mcore_rl.recipe import DataConfig, RolloutConfig, load_recipe
@@ -22,7 +23,7 @@ from tests.data.helpers import assistant, chat, marked, system, targets, user, w
 
 FOLDER = Path(trl.__file__).with_name("chat_templates")
 OURS = r"(qwen3|llama3|nemotron|lfm2|deepseekv3|deepseek_r1|smollm)(?!.*training).*"
-TEMPLATES = sorted(path.stem for path in FOLDER.glob("*.jinja") if re.fullmatch(OURS, path.stem))
+TEMPLATES = sorted(path.stem for path in FOLDER.glob("*.jinja") if re.fullmatch(OURS, path.stem)) + ["qwen4"]
 KIMI = """{%- if tools %}<|im_system|>tool_declare<|im_middle|>{{ tools | tojson }}<|im_end|>{% endif %}
 {%- for m in messages %}<|im_{{ m.role }}|>{{ m.role }}<|im_middle|>
 {%- if m.role == 'tool' %}## Return of {{ m.tool_call_id }} {% endif %}{{ m.content }}
@@ -32,6 +33,10 @@ KIMI = """{%- if tools %}<|im_system|>tool_declare<|im_middle|>{{ tools | tojson
 {%- if add_generation_prompt %}<|im_assistant|>assistant<|im_middle|>{% endif %}"""
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "Where"}}}
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Tells it", "parameters": PARAMETERS}}]
+
+
+def template_of(name):
+    return {"kimi": KIMI, "qwen4": qwen4.TEMPLATE}.get(name) or (FOLDER / f"{name}.jinja").read_text()
 
 
 def calling(*cities):
@@ -51,7 +56,7 @@ def renderers(renderer, tmp_path_factory):
     @cache
     def load(name):
         tokenizer = deepcopy(renderer.tokenizer)
-        tokenizer.chat_template = KIMI if name == "kimi" else (FOLDER / f"{name}.jinja").read_text()
+        tokenizer.chat_template = template_of(name)
         tokenizer.add_tokens(re.findall(r"<[|\uff5c][^<> ]*[|\uff5c]>", tokenizer.chat_template), special_tokens=True)
         # vLLM keeps what it learns by the name, and asks the Hub about one that is no folder.
         tokenizer.bos_token, tokenizer.name_or_path = "<|endoftext|>", str(tmp_path_factory.mktemp(name))

@@ -12,7 +12,7 @@ from mcore_rl.data.renderer import Renderer
 from mcore_rl.rollout.agents import serving
 from mcore_rl.rollout.agents.recent import RecentRequest
 from mcore_rl.rollout.agents.session import Session
-from tests.data.test_templates import FOLDER
+from tests.data.test_templates import template_of
 from tests.support.scripted import CALL, assert_trained_as_sampled
 
 FUNCTION = {"name": "calculator", "description": "Multiplies.", "parameters": {"type": "object", "properties": {}}}
@@ -77,10 +77,10 @@ def test_reading_only_what_is_new_gives_the_same_prompts(scripted, monkeypatch, 
     assert [one.prompt for one in prompts(scripted, api, replies)[1]] == [one.prompt for one in asked]
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "qwen3_6", "nemotron_3_nano", "llama3_1"])
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "qwen3_6", "qwen4", "nemotron_3_nano", "llama3_1"])
 def test_so_it_does_with_published_templates(scripted, monkeypatch, name):
     tokenizer = deepcopy(scripted.renderer.tokenizer)
-    tokenizer.chat_template, tokenizer.name_or_path = (FOLDER / f"{name}.jinja").read_text(), name
+    tokenizer.chat_template, tokenizer.name_or_path = template_of(name), name
     tokenizer.add_tokens(re.findall(r"<\|[^<> ]*\|>", tokenizer.chat_template), special_tokens=True)
     tokenizer.bos_token = "<|endoftext|>"
 

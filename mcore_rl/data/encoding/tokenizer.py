@@ -7,6 +7,7 @@ from typing import Any
 from tokenizers import Regex, Tokenizer, pre_tokenizers
 
 from mcore_rl.bridges.locate import LFS_REMEDY, is_lfs_pointer
+from mcore_rl.data.encoding.qwen4 import is_qwen4
 from mcore_rl.errors import UserError
 from mcore_rl.utils.text import printable
 
@@ -23,6 +24,10 @@ PROBE = "It's 12345 cafe\u0301s,  \n\n\tก่อนที่ हिन्दी
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
+    if (is_own_code := is_qwen4(folder)) and not (folder / "tokenizer.json").is_file():
+        raise UserError(
+            f"{folder} has no tokenizer.json. Copy that one file from Qwen3.5, whose vocabulary is Qwen4's."
+        )
     # Given only a config, transformers builds a tokenizer with an empty vocabulary and says nothing.
     if not (files := [folder / name for name in TOKENIZER_FILES if (folder / name).is_file()]):
         raise UserError(f"{folder} has no tokenizer. Copy the model's tokenizer.json and tokenizer_config.json there.")
@@ -31,7 +36,7 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
 
     os.environ.setdefault("TIKTOKEN_CACHE_DIR", "")  # or tiktoken keeps a local file by its path, changed or not
-    kind: Any = PreTrainedTokenizerFast if (folder / "tiktoken.model").is_file() else AutoTokenizer
+    kind: Any = PreTrainedTokenizerFast if is_own_code or (folder / "tiktoken.model").is_file() else AutoTokenizer
     options: dict[str, Any] = {"trust_remote_code": trust_remote_code, "local_files_only": True}
     try:
         tokenizer = kind.from_pretrained(folder, **options)
