@@ -21,12 +21,22 @@ SMALLEST_GROUP = 16
 GATES = (".in_proj_a.weight", ".in_proj_b.weight", ".in_proj_ba.weight", ".b_proj.weight")
 """The delta rule's, which are tiny, and whose errors add up along a sequence."""
 EXPONENT = 0x7F800000
+AT_ONCE = 1 << 24
+"""About so many values are rounded together."""
 
 
 class Fp8Rows(NamedTuple):
+    """The same rows of several tensors."""
+
     values: torch.Tensor
+    """[tensors, rows, columns]"""
     scales: torch.Tensor
-    """In fp32, one for each value."""
+    """[tensors, rows, blocks], in fp32."""
+    block_width: int
+
+    def scales_at(self, start: int, stop: int, step: int = 1) -> torch.Tensor:
+        """Those of these columns."""
+        return self.scales[:, :, torch.arange(start, stop, step, device=self.scales.device) // self.block_width]
 
 
 class Fp8Base:
@@ -64,23 +74,30 @@ class Fp8Base:
 
     def rows(self, name: str, start: int, stop: int) -> torch.Tensor:
         """As `Source.rows`, with the values that the base has."""
-        if self._published or not (rows := self.quantised(name, start, stop)):
+        if self._published or not self.has(name):
             return self._source.rows(name, start, stop)
-        return (rows.values.float() * rows.scales).to(self._source.dtype(name))
+        rows = self.quantised([name], start, stop)
+        return (rows.values.float() * rows.scales_at(0, rows.values.shape[2]))[0].to(self._source.dtype(name))
 
-    def quantised(self, name: str, start: int, stop: int, device: torch.device | str = "cpu") -> Fp8Rows | None:
-        """Returns None for a tensor that stays as it is."""
-        if name not in self._shapes:
-            return None
-        if self._published:  # bf16 has digits enough for the division below to give the stored values back
-            rows, place = self._source.read(name, start, stop).to(device), self._place(name)
-            first = place.start // rows.shape[1]
-            scales = self._published.scales(place.stored, first + start, first + stop).to(device)
-        else:
-            first, last = start - start % BLOCK, min(stop - stop % -BLOCK, self._shapes[name][0])
-            whole, own = self._source.read(name, first, last).to(device), slice(start - first, stop - first)
-            rows, scales = whole[own], _scales(whole)[own]
-        return Fp8Rows((rows.float() / scales.where(scales != 0, 1)).to(torch.float8_e4m3fn), scales)
+    def has(self, name: str) -> bool:
+        """Otherwise the tensor stays as it is."""
+        return name in self._shapes
+
+    def quantised(self, names: Sequence[str], start: int, stop: int, device: torch.device | str = "cpu") -> Fp8Rows:
+        """For tensors of one shape. One expert at a time, launching the kernels would take longer than reading."""
+        height, width = self._shapes[names[0]]
+        if self._published:
+            firsts = ((place.stored, place.start // width) for place in map(self._place, names))
+            stored = (self._published.stored(name, first + start, first + stop) for name, first in firsts)
+            moved = ((values.view(torch.uint8).to(device), scales.to(device)) for values, scales in stored)
+            values, scales = map(torch.stack, zip(*moved, strict=True))
+            return Fp8Rows(values.view(torch.float8_e4m3fn), scales, self.block_width)
+        first, last = start - start % BLOCK, min(stop - stop % -BLOCK, height)
+        whole = torch.stack([self._source.read(name, first, last).to(device) for name in names])
+        own = slice(start - first, stop - first)
+        rows = Fp8Rows(whole[:, own], _scales(whole)[:, own], BLOCK)
+        scales = rows.scales_at(0, width)
+        return rows._replace(values=(rows.values.float() / scales.where(scales != 0, 1)).to(torch.float8_e4m3fn))
 
     def _place(self, name: str) -> Place:
         return self._source.naming.places[name][0]
@@ -99,8 +116,8 @@ def matrices(rules: Sequence[Rule]) -> list[Rule]:
 
 def _scales(rows: torch.Tensor) -> torch.Tensor:
     """Powers of 2, which bring a block's largest value to between 128 and 256. So the base is exact in bf16."""
-    height, width = rows.shape
-    blocks = F.pad(rows.abs(), (0, -width % BLOCK, 0, -height % BLOCK)).unflatten(1, (-1, BLOCK)).amax(2)
-    largest = blocks.unflatten(0, (-1, BLOCK)).amax(1).float()
+    _, height, width = rows.shape
+    blocks = F.pad(rows.abs(), (0, -width % BLOCK, 0, -height % BLOCK)).unflatten(2, (-1, BLOCK)).amax(3)
+    largest = blocks.unflatten(1, (-1, BLOCK)).amax(2).float()
     scales = (largest.view(torch.int32) & EXPONENT).view(torch.float32) / 128
-    return scales.repeat_interleave(BLOCK, dim=0)[:height].repeat_interleave(BLOCK, dim=1)[:, :width]
+    return scales.repeat_interleave(BLOCK, dim=1)[:, :height]

@@ -67,14 +67,16 @@ class BlockFp8(TensorReader):
         shape = self.specs[name].shape
         width, count = shape[-1], math.prod(shape) if count is None else count
         first, last = start // width, -(-(start + count) // width)
-        values = self._files.read(name, first * width, (last - first) * width).view(-1, width).float()
-        return values.mul_(self.scales(name, first, last)).bfloat16().flatten().narrow(0, start % width, count)
+        values, scales = self.stored(name, first, last)
+        products = values.float().mul_(scales.repeat_interleave(self.block[1], dim=1)[:, :width])
+        return products.bfloat16().flatten().narrow(0, start % width, count)
 
-    def scales(self, name: str, first: int, last: int) -> torch.Tensor:
-        """One for each value of these rows. A stack of experts has its rows one below the other."""
+    def stored(self, name: str, first: int, last: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Those rows, and the scales of each one's blocks. A stack of experts has its rows one below the other."""
         (height, width), (tall, wide), rows = self.specs[name].shape[-2:], self.block, torch.arange(first, last)
         scales = self._files.read(name + SCALES).view(-1, -(-height // tall), -(-width // wide)).float()
-        return scales[rows // height, rows % height // tall].repeat_interleave(wide, dim=1)[:, :width]
+        values = self._files.read(name, first * width, (last - first) * width).view(-1, width)
+        return values, scales[rows // height, rows % height // tall]
 
 
 class Mxfp4(TensorReader):

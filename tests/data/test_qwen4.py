@@ -38,7 +38,7 @@ def drawn_chat(seed):
     draw = random.Random(seed)
 
     def text():
-        return "".join(draw.choices(PIECES, k=draw.randint(1, 4)) + ["x"] + draw.choices(PIECES, k=draw.randint(0, 3)))
+        return "".join([*draw.choices(PIECES, k=draw.randint(1, 4)), "x", *draw.choices(PIECES, k=draw.randint(0, 3))])
 
     def call(name):
         arguments = {"city": text(), "days": draw.choice([3, 0.5, None, [True, {"é": 1}]])}

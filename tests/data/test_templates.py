@@ -23,7 +23,7 @@ from tests.data.helpers import assistant, chat, marked, system, targets, user, w
 
 FOLDER = Path(trl.__file__).with_name("chat_templates")
 OURS = r"(qwen3|llama3|nemotron|lfm2|deepseekv3|deepseek_r1|smollm)(?!.*training).*"
-TEMPLATES = sorted(path.stem for path in FOLDER.glob("*.jinja") if re.fullmatch(OURS, path.stem)) + ["qwen4"]
+TEMPLATES = [*sorted(path.stem for path in FOLDER.glob("*.jinja") if re.fullmatch(OURS, path.stem)), "qwen4"]
 KIMI = """{%- if tools %}<|im_system|>tool_declare<|im_middle|>{{ tools | tojson }}<|im_end|>{% endif %}
 {%- for m in messages %}<|im_{{ m.role }}|>{{ m.role }}<|im_middle|>
 {%- if m.role == 'tool' %}## Return of {{ m.tool_call_id }} {% endif %}{{ m.content }}

@@ -35,7 +35,8 @@ TEMPLATE = r"""
         {%- for call in (message.tool_calls or []) | map(attribute='function') %}
             {{- '<tool_call>\n<function=' ~ call.name ~ '>\n' }}
             {%- for name, value in call.arguments | items %}
-                {{- '<parameter=' ~ name ~ '>\n' ~ (value if value is string else value | tojson) ~ '\n</parameter>\n' }}
+                {{- '<parameter=' ~ name ~ '>\n' ~ (value if value is string else value | tojson) }}
+                {{- '\n</parameter>\n' }}
             {%- endfor %}
             {{- '</function>\n</tool_call>' }}
         {%- endfor %}

@@ -1,17 +1,16 @@
 """Loads an update into one rank's part of an engine's model, and accounts for it."""
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from itertools import batched, chain
+from itertools import batched, groupby
 from typing import Any
 
 import torch
 
 from mcore_rl.bridges.formats import open_model
-from mcore_rl.bridges.fp8_base import Fp8Base
+from mcore_rl.bridges.fp8_base import AT_ONCE, Fp8Base
 from mcore_rl.bridges.quantised import SCALES
-from mcore_rl.bridges.source import MTP, Source
+from mcore_rl.bridges.source import MTP
 from mcore_rl.inference.transfer.buckets import BucketEntry, SyncError, Unpacker, first_line
 from mcore_rl.inference.transfer.files import read_tensors
 from mcore_rl.inference.transfer.receiver import Receiver
@@ -64,26 +63,25 @@ class Loader:
         self._load(self._unpacker.unpack(bucket, manifest))
 
     def _read_files(self, fp8_group: int, model: str, adapter: str | None, base: str) -> None:
-        source = open_model(model)
-        in_fp8 = Fp8Base(source).experts if fp8_group else frozenset()
-        for name, tensor in read_tensors([one for one in self._shapes if one not in in_fp8], model, adapter, base):
+        in_fp8 = Fp8Base(open_model(model)) if fp8_group else None
+        others = [name for name in self._shapes if not (in_fp8 and name in in_fp8.experts)]
+        for name, tensor in read_tensors(others, model, adapter, base):
             self._load([self._unpacker.accept(name, tensor)])
         if in_fp8:
-            self._read_fp8_experts(source, [name for name in self._shapes if name in in_fp8], fp8_group)
+            for batch in batched(self._fp8_experts(in_fp8, fp8_group), EXPERT_TENSORS):
+                self._model.load_weights(batch)
 
-    def _read_fp8_experts(self, source: Source, names: list[str], group: int) -> None:
-        """They are rounded on the engine's device."""
-        base, device = Fp8Base(source), next(self._model.parameters()).device
-
-        def bytes_and_scales(name: str) -> list[tuple[str, torch.Tensor]]:
-            rows, theirs = base.quantised(name, 0, self._shapes[name][0], device), self._renamed.get(name, name)
-            assert rows is not None
-            self._unpacker.accept(name, rows.values)
-            return [(theirs, rows.values.view(torch.uint8)), (theirs + SCALES, rows.scales[:, ::group].contiguous())]
-
-        with ThreadPoolExecutor(source.most_readers) as pool:
-            for batch in batched(names, EXPERT_TENSORS):
-                self._model.load_weights(chain.from_iterable(pool.map(bytes_and_scales, batch)))
+    def _fp8_experts(self, base: Fp8Base, group: int) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yields their bytes and their scales, under the engine's names. They are rounded on its device."""
+        device = next(self._model.parameters()).device
+        by_shape = sorted(filter(base.experts.__contains__, self._shapes), key=self._shapes.__getitem__)
+        for (height, width), alike in groupby(by_shape, self._shapes.__getitem__):
+            for names in batched(alike, max(1, AT_ONCE // (height * width))):
+                rows = base.quantised(names, 0, height, device)
+                for name, values, scales in zip(names, rows.values, rows.scales_at(0, width, group), strict=True):
+                    self._unpacker.accept(name, values)
+                    yield (theirs := self._renamed.get(name, name)), values.view(torch.uint8)
+                    yield theirs + SCALES, scales
 
     @torch.no_grad()
     def _check_weights(self) -> None:

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -140,10 +139,8 @@ def load_weights(source: Source, weights: Weights, optimizer: Optimizer | None, 
         fill([shard for shard in shards if not shard.fp8], source.rows, optimizer)
     if quantised := [(shard, shard.fp8) for shard in shards if shard.fp8]:
         base = Fp8Base(source)
-        with ThreadPoolExecutor(source.most_readers) as pool:  # an expert is little work beside reading it
-            loads = [pool.submit(fp8.load, base, one.parts, one.tp.rank(), one.tp.size()) for one, fp8 in quantised]
-            for load in loads:
-                load.result()
+        for shard, fp8 in quantised:
+            fp8.load(base, shard.parts, shard.tp.rank(), shard.tp.size())
 
 
 def fill(shards: Iterable[Shard], read: Reader, optimizer: Optimizer | None) -> None:

@@ -6,13 +6,13 @@ That form lives in the parameters' own storages, which are otherwise empty, so t
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import batched
 from typing import Any
 
 import torch
 
-from mcore_rl.bridges.fp8_base import Fp8Base
+from mcore_rl.bridges.fp8_base import AT_ONCE, Fp8Base
 from mcore_rl.bridges.rules import Rows, Rule
-from mcore_rl.bridges.tensor_files import BUCKET_BYTES
 from mcore_rl.kernels.compiled import dequantise
 from mcore_rl.model.build import stacks_of
 
@@ -32,15 +32,20 @@ class Fp8Weight:
         step = math.gcd(base.block_width, width)  # so many of this rank's columns surely lie in one block
         self._scales = torch.zeros(height, width // step, device=device)
         self._exact: list[tuple[slice, torch.Tensor]] = []
+        values, scales = (one.unflatten(0, (len(parts), -1)) for one in self.stored)
         end = 0
-        for name, _, start, stop in _pieces(parts, rank, ranks):
+        for pieces in zip(*(_pieces(rule, rank, ranks) for rule in parts), strict=True):  # the same of each expert
+            _, shape, start, stop = pieces[0]
             place, end = slice(end, end + stop - start), end + stop - start
-            if rows := base.quantised(name, start, stop, device):
-                self._values[place] = rows.values.view(torch.uint8)[:, left : left + width]
-                self._scales[place] = rows.scales[:, left : left + width : step]
-            else:
-                own = base.rows(name, start, stop)[:, left : left + width]
-                self._exact.append((place, own.to(self.weight, copy=True)))
+            rounded = [expert for expert, piece in enumerate(pieces) if base.has(piece.name)]
+            for experts in map(list, batched(rounded, max(1, AT_ONCE // ((stop - start) * shape[1])))):
+                rows = base.quantised([pieces[expert].name for expert in experts], start, stop, device)
+                values[experts, place] = rows.values.view(torch.uint8)[:, :, left : left + width]
+                scales[experts, place] = rows.scales_at(left, left + width, step)
+            for expert, piece in enumerate(pieces):
+                if not base.has(piece.name):
+                    own, top = base.rows(piece.name, start, stop)[:, left : left + width], expert * values.shape[1]
+                    self._exact.append((slice(top + place.start, top + place.stop), own.to(self.weight, copy=True)))
 
     @property
     def stored(self) -> tuple[torch.Tensor, torch.Tensor]:
@@ -91,7 +96,7 @@ class Fp8Layers:
             self._running = own
 
 
-def _pieces(parts: Sequence[Rule], rank: int, ranks: int) -> Iterator[Rows]:
-    for rows in (rows for rule in parts for rows in rule.rows_of(rank, ranks)):
-        most = max(1, BUCKET_BYTES // 16 // rows.shape[1])
+def _pieces(rule: Rule, rank: int, ranks: int) -> Iterator[Rows]:
+    for rows in rule.rows_of(rank, ranks):
+        most = max(1, AT_ONCE // rows.shape[1])
         yield from (rows.cut(first, min(most, rows.size - first)) for first in range(0, rows.size, most))
