@@ -11,7 +11,7 @@ RESULTS, SAMPLING = (
     json.loads((FOLDER.parent / f"benchmarks/results/{name}.json").read_text()) for name in ("training", "sampling")
 )
 PEAK_TFLOPS = 989
-LEFT, SCALE, ROW = 540, 110, 24
+LEFT, SCALE, ROW = 580, 90, 24
 
 
 def leads(case: dict[str, Any]) -> dict[str, tuple[str, float]]:
@@ -98,7 +98,7 @@ def chart() -> str:
     ]
     style = 'font-family="sans-serif" font-size="13" fill="#808080"'
     return "\n".join(
-        [f'<svg xmlns="http://www.w3.org/2000/svg" width="860" height="{height}" {style}>', *parts, "</svg>\n"]
+        [f'<svg xmlns="http://www.w3.org/2000/svg" width="940" height="{height}" {style}>', *parts, "</svg>\n"]
     )
 
 
