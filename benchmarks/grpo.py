@@ -124,9 +124,9 @@ def trl(options: argparse.Namespace, folder: Path, questions: list[str], lengths
         max_steps=options.steps,
         num_generations=N,
         max_completion_length=options.longest,
-        per_device_train_batch_size=2 * N,
-        gradient_accumulation_steps=len(questions) // 2,
-        gradient_checkpointing=False,
+        per_device_train_batch_size=options.peer_rows,
+        gradient_accumulation_steps=len(lengths) // options.peer_rows,
+        gradient_checkpointing=options.peer_recomputes,
         use_liger_kernel=True,
         use_vllm=True,
         vllm_mode="colocate",
@@ -152,6 +152,7 @@ def verl(options: argparse.Namespace, folder: Path, questions: list[str], length
     """Its servers listen on every interface, so it gets a network of its own."""
     job = {"model": options.model, "questions": questions, "lengths": lengths, "n": N, "steps": options.steps}
     job |= {"longest": options.longest, "cache_bytes": options.cache_gib * 2**30}
+    job |= {"rows": options.peer_rows, "recomputes": options.peer_recomputes}
     (folder / "job.json").write_text(json.dumps(job))
     alone = ["unshare", "--net", *["--map-root-user"] * bool(os.geteuid())]
     # verl imports a class from TRL, if that is installed, which TRL no longer has.
@@ -176,6 +177,8 @@ def main() -> None:
     parser.add_argument("--work", default="short", choices=RESPONSES)
     parser.add_argument("--drafts", choices=ACCEPTANCES, help="a synthetic acceptance, for ours")
     parser.add_argument("--joined", type=int, default=1, help="questions in each prompt, to make it long")
+    parser.add_argument("--peer-rows", type=int, default=2 * N, help="responses in a peer's micro-batch")
+    parser.add_argument("--peer-recomputes", action="store_true", help="where its activations do not fit")
     parser.add_argument("--cache-gib", type=int, default=16, help="for the KV cache and states; 0: ours chooses")
     options = parser.parse_args()
     options.batch, _, options.longest = RESPONSES[options.work]

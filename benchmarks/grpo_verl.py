@@ -33,9 +33,9 @@ def settings(folder: Path, job: dict[str, Any]) -> list[str]:
     batch, n = len(job["questions"]), job["n"]
     data = {"train_files": folder / "rows.jsonl", "val_files": folder / "rows.jsonl", "train_batch_size": batch}
     data |= {"max_prompt_length": 256, "max_response_length": job["longest"], "dataloader_num_workers": 0}
-    model = {"path": job["model"], "use_remove_padding": False, "enable_gradient_checkpointing": False}
+    model = {"path": job["model"], "use_remove_padding": False, "enable_gradient_checkpointing": job["recomputes"]}
     model |= {"use_liger": True, "use_fused_kernels": True, "fused_kernel_options.impl_backend": "liger"}
-    actor = {"strategy": "fsdp2", "ppo_mini_batch_size": batch, "ppo_micro_batch_size_per_gpu": 2 * n}
+    actor = {"strategy": "fsdp2", "ppo_mini_batch_size": batch, "ppo_micro_batch_size_per_gpu": job["rows"]}
     actor |= {"fsdp_config.reshard_after_forward": False, "fsdp_config.use_no_sync_for_gradient_accumulation": True}
     rollout = {"name": "vllm", "n": n, "tensor_model_parallel_size": 1, "ignore_eos": True, "free_cache_engine": False}
     rollout |= {"max_num_seqs": batch * n, "max_model_len": 2 * job["longest"], "gpu_memory_utilization": 0.1}

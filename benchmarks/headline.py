@@ -52,6 +52,7 @@ def run(case: Case, options: argparse.Namespace) -> dict[str, Any]:
             f"train.mtp_loss={MTP_LOSS if case.drafts else 0}",
             *(["--verl", options.verl] if options.verl else []),
         ]
+        command += ["--peer-recomputes", "--peer-rows=8"] if case.size == "4B" else []
     command += ["--work", case.work, *(["--drafts", "good"] if case.drafts else [])]
     done = subprocess.run(command, stdout=subprocess.PIPE, text=True)  # a peer may not fit on the card
     found = re.findall(rf"(?m)^({'|'.join(LABELS)}) .*?({{.*}})$", done.stdout)

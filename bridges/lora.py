@@ -135,7 +135,8 @@ class Lora:
             return self._read(name)[start:stop]
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode(), seed))
         bound = shape[1] ** -0.5 if name.endswith("lora_A.weight") else noise
-        return torch.empty(shape).uniform_(-bound, bound, generator=generator)[start:stop]
+        values = torch.empty(shape).uniform_(-bound, bound, generator=generator) if bound else torch.zeros(shape)
+        return values[start:stop]
 
     def merge(
         self, name: str, row: int, values: torch.Tensor, factors: Mapping[str, torch.Tensor], dtype: torch.dtype
