@@ -4,8 +4,9 @@ The rounding goes by Hugging Face's tensors, so the trainer on any layout, the e
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import batched
 from typing import NamedTuple
 
 import torch
@@ -106,6 +107,11 @@ class Fp8Base:
 def base_reader(source: Source, base: str) -> Reader:
     """`base` is a value of `lora.base`."""
     return Fp8Base(source).rows if base == "fp8" else source.rows
+
+
+def in_batches[T](tensors: Iterable[T], size: int) -> Iterator[list[T]]:
+    """Those to round together, of tensors that have `size` values each."""
+    return map(list, batched(tensors, max(1, AT_ONCE // size)))
 
 
 def matrices(rules: Sequence[Rule]) -> list[Rule]:

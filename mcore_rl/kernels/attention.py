@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 
-from mcore_rl.kernels.choice import FLASH_4_HEADS, hopper, tuned
+from mcore_rl.kernels.choice import flash_4_applies, tuned
 from mcore_rl.kernels.segments import Runs, Segments
 from mcore_rl.kernels.wide_attention import WideAttention
 from mcore_rl.patches.packed_batches import obstacle
@@ -38,7 +38,7 @@ def attention(
     if segments.padded and not runs:
         query, key, value = map(segments.batched, (query, key, value))
         return _dense(query, key, value, scale, window, sinks).flatten(0, 1)
-    newest = hopper(query) and (key.shape[-1], value.shape[-1]) in FLASH_4_HEADS
+    newest = flash_4_applies(query, key, value)
     lacks_kernel = not newest and (sinks is not None or key.shape[-1] > WIDEST)
     if not tuned(query) or obstacle(query.device) or lacks_kernel:
         return reference(query, key, value, segments, *options)

@@ -19,6 +19,10 @@ def hopper(tensor: torch.Tensor) -> bool:
     return tuned(tensor) and torch.cuda.get_device_capability(tensor.device) == (9, 0)
 
 
+def flash_4_applies(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> bool:
+    return hopper(query) and (key.shape[-1], value.shape[-1]) in FLASH_4_HEADS
+
+
 def flash_qla_applies(key_dim: int, value_dim: int) -> bool:
     """FlashQLA has kernels for heads of 128 on Hopper and Blackwell. It obeys fla's switch."""
     supported = torch.cuda.get_device_capability() in ((9, 0), (10, 0), (10, 3)) and key_dim == value_dim == 128

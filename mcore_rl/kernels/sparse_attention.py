@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from mcore_rl.bridges.architecture import Indexer
 from mcore_rl.kernels.attention import copied
-from mcore_rl.kernels.choice import FLASH_4_HEADS, hopper, tuned
+from mcore_rl.kernels.choice import flash_4_applies, tuned
 from mcore_rl.kernels.segments import Segments, to_device
 
 SCORES_AT_ONCE = 1 << 26
@@ -76,8 +76,7 @@ def sparse_attention(
     if not tuned(query):
         return reference(query, key, value, chosen, segments, first, block)
     own, longest = slice(first, first + len(query)), max(map(len, segments.paths))
-    has_kernel = hopper(query) and (key.shape[-1], value.shape[-1]) in FLASH_4_HEADS
-    if has_kernel and longest <= MASKED_BUDGETS * chosen.shape[1] * block:
+    if flash_4_applies(query, key, value) and longest <= MASKED_BUDGETS * chosen.shape[1] * block:
         from mcore_rl.kernels.masked_attention import masked_attention
 
         seen = segments.seen(runs=((own.start, own.stop),) if len(query) < len(key) else None)

@@ -29,10 +29,8 @@ class WideAttention(torch.autograd.Function):
             x.unflatten(2, (shared, -1)).transpose(1, 2).reshape(samples * shared, -1, x.shape[3])
             for x in (*ctx.saved_tensors, gradients[0])
         )
-        grad_query, (grad_key, grad_value) = (
-            torch.empty_like(query),
-            (torch.zeros_like(x).float() for x in (key, value)),
-        )
+        grad_query = torch.empty_like(query)
+        grad_key, grad_value = (torch.zeros_like(x, dtype=torch.float32) for x in (key, value))
         group, step = heads // shared, max(1, min(length, MOST_QUERIES, SCORES_AT_ONCE // (samples * heads * keys)))
         places = torch.arange(step * group, device=query.device)
         is_later = places[:step] > places[:, None] // group

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from mcore_rl.bridges.formats import open_model
-from mcore_rl.bridges.fp8_base import AT_ONCE, Fp8Base
+from mcore_rl.bridges.fp8_base import Fp8Base, in_batches
 from mcore_rl.bridges.quantised import SCALES
 from mcore_rl.bridges.source import MTP
 from mcore_rl.inference.transfer.buckets import BucketEntry, SyncError, Unpacker, first_line
@@ -76,7 +76,7 @@ class Loader:
         device = next(self._model.parameters()).device
         by_shape = sorted(filter(base.experts.__contains__, self._shapes), key=self._shapes.__getitem__)
         for (height, width), alike in groupby(by_shape, self._shapes.__getitem__):
-            for names in batched(alike, max(1, AT_ONCE // (height * width))):
+            for names in in_batches(alike, height * width):
                 rows = base.quantised(names, 0, height, device)
                 for name, values, scales in zip(names, rows.values, rows.scales_at(0, width, group), strict=True):
                     self._unpacker.accept(name, values)

@@ -6,12 +6,11 @@ That form lives in the parameters' own storages, which are otherwise empty, so t
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import batched
 from typing import Any
 
 import torch
 
-from mcore_rl.bridges.fp8_base import AT_ONCE, Fp8Base
+from mcore_rl.bridges.fp8_base import AT_ONCE, Fp8Base, in_batches
 from mcore_rl.bridges.rules import Rows, Rule
 from mcore_rl.kernels.compiled import dequantise
 from mcore_rl.model.build import stacks_of
@@ -38,7 +37,7 @@ class Fp8Weight:
             _, shape, start, stop = pieces[0]
             place, end = slice(end, end + stop - start), end + stop - start
             rounded = [expert for expert, piece in enumerate(pieces) if base.has(piece.name)]
-            for experts in map(list, batched(rounded, max(1, AT_ONCE // ((stop - start) * shape[1])))):
+            for experts in in_batches(rounded, (stop - start) * shape[1]):
                 rows = base.quantised([pieces[expert].name for expert in experts], start, stop, device)
                 values[experts, place] = rows.values.view(torch.uint8)[:, :, left : left + width]
                 scales[experts, place] = rows.scales_at(left, left + width, step)
