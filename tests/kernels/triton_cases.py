@@ -27,9 +27,10 @@ from mcore_rl.kernels.triton import fp8, fused_softmax, indexer
 from mcore_rl.kernels.triton import norm as fast_norm
 from mcore_rl.kernels.triton import softmax as fast_softmax
 from mcore_rl.kernels.triton import swiglu as fast_swiglu
+from mcore_rl.kernels.triton.adapted_linear import AdaptedLinear
 from mcore_rl.kernels.triton.convolution import ConvSilu
 from mcore_rl.kernels.triton.decay import DecayAndBeta
-from mcore_rl.kernels.triton.fp8_experts import Blocks, multiply
+from mcore_rl.kernels.triton.fp8_experts import Adapter, Blocks, multiply
 from mcore_rl.kernels.triton.gate import SigmoidGate
 from mcore_rl.kernels.triton.gated_norm import GatedNorm
 from mcore_rl.kernels.triton.latent import KeysAndValues, RotateTail
@@ -383,8 +384,11 @@ def test_sampled_logprobs(size):
     torch.testing.assert_close(sampled_logprobs(logits, tokens.int()), expected, atol=1e-4, rtol=1e-5)
 
 
-@pytest.mark.parametrize(("size", "group", "second"), [(16, 16, False), (64, 128, True), (0, 32, False), (0, 64, True)])
-def test_fp8_experts(size, group, second):
+@pytest.mark.parametrize(
+    ("size", "group", "second", "rank"),
+    [(16, 16, False, 0), (64, 128, True, 32), (0, 32, False, 8), (0, 64, True, 0), (16, 128, False, 16)],
+)
+def test_fp8_experts(size, group, second, rank):
     """Every code but NaN occurs. Expert 1 is empty, and 3 is another rank's. Size 0 has a block for each pair."""
     dtype = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
     chosen = torch.tensor([0, 2, 3, 4], device=DEVICE)[random(37 if size else 3, 4).topk(2).indices].flatten()
@@ -403,9 +407,36 @@ def test_fp8_experts(size, group, second):
     used = torch.tensor([len(experts) * (size or 16)], device=DEVICE)
     experts = F.pad(experts.where(experts != 3, -1), (0, 2), value=99)  # blocks past `used` hold anything
     out = torch.full((len(chosen), 136), math.nan, dtype=dtype, device=DEVICE)
-    multiply(x, codes, scales, factors, Blocks(size or 16, pairs, experts, used), out)
+    a, b = (100 * random(5, rank, 256)).to(dtype), (100 * random(5, 136, rank)).to(dtype)
+    slots = -(torch.arange(len(chosen) // 2, device=DEVICE) % 3 == 1).int()
+    adapter = Adapter(a, [half.contiguous() for half in b.chunk(1 if second else 2, 1)], slots) if rank else None
+    multiply(x, codes, scales, factors, Blocks(size or 16, pairs, experts, used), out, adapter)
 
     weights = codes.view(torch.float8_e4m3fn).double() * scales.repeat_interleave(group, 2)
     rows = x.double().repeat_interleave(len(chosen) // len(x), 0)
-    expected = (weights[chosen] @ rows[:, :, None])[:, :, 0] * ((chosen != 3) * (factors if second else 1))[:, None]
-    assert ((out - expected).norm(dim=0) / expected.norm(dim=0)).max() < (1e-5 if dtype == torch.float32 else 5e-3)
+    adapted = weights[chosen] + (b.double() @ a.double())[chosen] * (slots == 0).repeat_interleave(2)[:, None, None]
+    expected = (adapted @ rows[:, :, None])[:, :, 0] * ((chosen != 3) * (factors if second else 1))[:, None]
+    typical = (adapted**2 @ rows[:, :, None] ** 2).sum((0, 2)).sqrt()  # of a column, which few rows may fall short of
+    assert ((out - expected).norm(dim=0) / typical).max() < (1e-5 if dtype == torch.float32 else 1e-2)
+
+
+@pytest.mark.parametrize(
+    ("rows", "inputs", "sizes", "rank", "slots"),
+    [(1, 96, [80], 8, 1), (17, 1168, [64, 32, 32, 200], 16, 3), (64, 2304, [48] * 5, 32, 8), (5, 256, [32, 32], 64, 2)],
+)
+def test_adapted_linear(rows, inputs, sizes, rank, slots):
+    """A slot that only one row has holds NaN, which may reach no other row. The second call finds the counters used."""
+    dtype = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
+    a = [random(slots, rank, inputs).to(dtype) for _ in sizes]
+    b = [(random(slots, size, rank) / rank**0.5).to(dtype) for size in sizes]
+    layer, weight = AdaptedLinear(a, b), random(sum(sizes), inputs).to(dtype)
+    for lowest in (0, -1):
+        x = random(rows, inputs).to(dtype)
+        chosen = torch.randint(lowest, slots - 1 if slots > 2 else slots, (rows,), dtype=torch.int32, device=DEVICE)
+        if slots > 2:
+            chosen[3], b[0][-1] = slots - 1, math.nan
+        changes = [up.double() @ down.double() for down, up in zip(a, b, strict=True)]
+        weights = weight.double() + F.pad(torch.cat(changes, 1), (0, 0, 0, 0, 0, 1))  # -1 takes the zeros
+        expected = (weights[chosen.long()] @ x.double()[:, :, None])[:, :, 0]
+        tolerance = (1e-5 if dtype == torch.float32 else 2e-2) * inputs**0.5 * 2
+        torch.testing.assert_close(layer(x, weight, chosen).double(), expected, atol=tolerance, rtol=0, equal_nan=True)

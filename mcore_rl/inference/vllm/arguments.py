@@ -14,7 +14,7 @@ from mcore_rl.inference.engine import EngineSpec
 from mcore_rl.inference.layout import graph_sizes
 from mcore_rl.inference.vllm.drafts.arguments import draft_arguments
 from mcore_rl.inference.vllm.drafts.depth import SPARE_SEQUENCES
-from mcore_rl.inference.vllm.environment import FP8_GROUP, OUR_LOGPROBS
+from mcore_rl.inference.vllm.environment import FP8_GROUP, OUR_KERNELS
 from mcore_rl.inference.vllm.pages import page_of
 from mcore_rl.recipe.defaults import MOST_REPLAYED
 from mcore_rl.utils.hugging_face import built_in_type
@@ -132,7 +132,7 @@ def engine_arguments(spec: EngineSpec, folder: Path) -> dict[str, Any]:
     if spec.on_gpu:
         # The other MoE backends rearrange their weights after loading, which an update in place would undo.
         arguments |= {"gpu_memory_utilization": config.gpu_memory, "moe_backend": "triton"}
-        arguments |= {"enable_sleep_mode": spec.sleeps, "additional_config": {OUR_LOGPROBS: True}}
+        arguments |= {"enable_sleep_mode": spec.sleeps, "additional_config": {OUR_KERNELS: True}}
         arguments["enable_extensible_kv_cache"] = False  # it goes by the free memory, which a trainer changes meanwhile
     else:
         arguments["kv_cache_memory_bytes"] = CPU_CACHE_BYTES

@@ -27,7 +27,7 @@ from mcore_rl.inference.transfer.routes import HEAD, Location, TensorSet
 from mcore_rl.inference.vllm import fp8_experts
 from mcore_rl.inference.vllm.adapter import load_adapter, receive_factors
 from mcore_rl.inference.vllm.drafts.drafter import Drafter
-from mcore_rl.inference.vllm.environment import FP8_GROUP, OUR_LOGPROBS, RENDEZVOUS
+from mcore_rl.inference.vllm.environment import FP8_GROUP, OUR_KERNELS, RENDEZVOUS
 from mcore_rl.patches import adapted_heads, flashinfer_jit, parallel_autotuning
 
 flashinfer_jit.apply()
@@ -77,8 +77,10 @@ class Worker(Base):
         if adapts_depth:
             drafts.draft_lm_head_quantization = None  # or vLLM refuses to reload in place. See `_reloading`
             self._drafter = Drafter(self.model_runner.speculator)
-        if self.vllm_config.additional_config.get(OUR_LOGPROBS):
+        if self.vllm_config.additional_config.get(OUR_KERNELS):
             layers.use_our_logprobs()
+            layers.use_our_adapters(self.get_model())
+            fp8_experts.fuse_adapter()
 
     def execute_model(self, scheduler_output: Any) -> Any:
         if self._drafter:

@@ -1,5 +1,6 @@
 """What the kernels share."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -41,3 +42,9 @@ def silu_and_slope(x):
     opening = sigmoid(x)
     silu = x * opening
     return silu, opening + silu * (1 - opening)
+
+
+@cache
+def can_overlap(device: torch.device) -> bool:
+    """Whether a kernel can start before the one ahead of it ends, by programmatic dependent launch."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
