@@ -94,7 +94,7 @@ class Fp8Base:
             values, scales = map(torch.stack, zip(*moved, strict=True))
             return Fp8Rows(values.view(torch.float8_e4m3fn), scales, self.block_width)
         first, last = start - start % BLOCK, min(stop - stop % -BLOCK, height)
-        whole = torch.stack([self._source.read(name, first, last).to(device) for name in names])
+        whole = torch.stack([self._source.read(name, first, last).to(device, non_blocking=True) for name in names])
         own = slice(start - first, stop - first)
         rows = Fp8Rows(whole[:, own], _scales(whole)[:, own], BLOCK)
         scales = rows.scales_at(0, width)

@@ -28,6 +28,8 @@ DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 BUCKET_BYTES = 256 << 20
 """The most that is moved through host memory at once."""
 SHARD_BYTES = 4 << 30
+MOST_PINNED = 1 << 24
+"""A process with a GPU reads up to so many values into pinned memory, which torch keeps for the next read."""
 
 
 class Spec(NamedTuple):
@@ -59,7 +61,9 @@ class TensorReader:
     def read(self, name: str, start: int = 0, count: int | None = None) -> torch.Tensor:
         """`count` elements of the flattened tensor from `start`; by default, all."""
         spec, (path, offset) = self.specs[name], self._where[name]
-        values = torch.empty(math.prod(spec.shape) if count is None else count, dtype=DTYPES[spec.dtype])
+        count = math.prod(spec.shape) if count is None else count
+        pinned = torch.cuda.is_initialized() and count <= MOST_PINNED
+        values = torch.empty(count, dtype=DTYPES[spec.dtype], pin_memory=pinned)
         with path.open("rb") as file:
             file.seek(offset + start * values.itemsize)
             if file.readinto(values.view(torch.uint8).numpy().data) != values.nbytes:
