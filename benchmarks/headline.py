@@ -1,6 +1,6 @@
 """All headline benchmarks, on one GPU, and then the manual's tables and the chart.
 
-python -m benchmarks.headline MODELS PROMPTS.jsonl [CASE ...] [--verl FOLDER]
+python -m benchmarks.headline MODELS PROMPTS.jsonl [CASE ...] [--verl FOLDER] [--unsloth FOLDER]
 
 MODELS has the folders Qwen3.5-0.8B, -4B and -9B, whose weights may be random. PROMPTS has GSM8K's `question`.
 A case's results replace its earlier ones in results/. The cases of `benchmarks.train` can be named too.
@@ -73,12 +73,13 @@ def main() -> None:
     parser.add_argument("prompts", type=Path)
     parser.add_argument("cases", nargs="*", choices=[*CASES, *train.CASES], metavar="CASE", help=", ".join(CASES))
     parser.add_argument("--verl", type=Path, help="see benchmarks/grpo_verl.py")
+    parser.add_argument("--unsloth", type=Path, help="see benchmarks/unsloth_lora.py")
     options = parser.parse_args()
     for name in options.cases or [*CASES, *train.CASES]:
         if name in CASES:
             train.record(RESULTS, name, run(CASES[name], options))
         else:
-            train.record(train.RESULTS, name, train.run(train.CASES[name]))
+            train.record(train.RESULTS, name, train.run(train.CASES[name], options.unsloth))
     subprocess.run([sys.executable, Path(__file__).parents[1] / "docs/speed.py"], check=True)
 
 

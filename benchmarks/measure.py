@@ -21,6 +21,7 @@ CONTENDERS = {
     "bshd": "stock_megatron.Bshd",
     "liger": "liger.Liger",
     "peft": "liger.Peft",
+    "unsloth": "unsloth_lora.Unsloth",
     "megatron-hybrid": "megatron_hybrids.Hybrids",
     "transformers": "transformers_hybrids.Hybrids",
     "transformers-plain": "transformers_hybrids.Plain",

@@ -5,6 +5,7 @@ A case's contenders run one after the other, and their results replace that case
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 from importlib.metadata import version
@@ -44,7 +45,7 @@ CASES = {
     "expert-lora": Case(
         "Qwen3.5-35B-A3B, 4 layers, LoRA on the experts too",
         "35B-A3B-4-layers --recomputed 0",
-        {"ours": "ours lora.rank=16", "transformers + PEFT": "peft"},
+        {"ours": "ours lora.rank=16", "transformers + PEFT": "peft", "Unsloth": "unsloth"},
     ),
     "moe-lora": Case(
         "Qwen3.5-35B-A3B, LoRA on an FP8 base, 32,768 tokens",
@@ -73,11 +74,16 @@ CASES = {
 }
 
 
-def run(case: Case) -> dict[str, Any]:
+def run(case: Case, unsloth: Path | None) -> dict[str, Any]:
     (shape, *options), rows, device = case.arguments.split(), {}, None
     for label, (contender, *keys) in zip(case.contenders, map(str.split, case.contenders.values()), strict=True):
         command = [sys.executable, "-m", "benchmarks.measure", contender, shape, *keys, *options]
-        rows[label] = json.loads(subprocess.check_output(command, text=True).splitlines()[-1])
+        environment = dict(os.environ)
+        if contender == "unsloth":
+            if not unsloth:
+                continue
+            environment["PYTHONPATH"] = os.pathsep.join([str(unsloth.absolute()), *sys.path])
+        rows[label] = json.loads(subprocess.check_output(command, text=True, env=environment).splitlines()[-1])
         device = rows[label].pop("device")
         print(f"{case.title}, {label}: {rows[label]}", flush=True)
     libraries = f"torch {version('torch').partition('+')[0]}, FlashQLA {version('flash-qla')}"
@@ -91,5 +97,7 @@ def record(path: Path, name: str, result: dict[str, Any]) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", choices=CASES, metavar="CASE", help=", ".join(CASES))
-    for name in parser.parse_args().cases or CASES:
-        record(RESULTS, name, run(CASES[name]))
+    parser.add_argument("--unsloth", type=Path, help="see benchmarks/unsloth_lora.py")
+    options = parser.parse_args()
+    for name in options.cases or CASES:
+        record(RESULTS, name, run(CASES[name], options.unsloth))
