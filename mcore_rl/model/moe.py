@@ -92,8 +92,18 @@ class StackedExperts(torch.nn.Module):
             from mcore_rl.kernels.hopper.experts import FusedExperts
 
             return FusedExperts.apply(x, weights, arrived(up).weight, arrived(down).weight, routes)
+        if is_adapted and self._can_fuse_adapters(x):
+            from mcore_rl.kernels.hopper.experts import AdaptedExperts
+
+            first, last = ((one.weight, *arrived(one.lora).parameters(), one.lora.scale, routes) for one in (up, down))
+            wide = AdaptedExperts.apply(x, *first, True)
+            return AdaptedExperts.apply(activation(self.config, wide, weights), *last, False)
         rows = self._apply_to(Spread.apply(x, routes.tokens, routes.rows), routes.bounds.diff(), weights)
         return Collect.apply(rows, routes.tokens, routes.rows)
+
+    def _can_fuse_adapters(self, x: torch.Tensor) -> bool:
+        linears = self.linear_fc1, self.linear_fc2
+        return all(isinstance(one, _StackedLinear) and can_fuse(x, *one.lora.parameters()) for one in linears)
 
 
 class ClampedExperts(StackedExperts):

@@ -136,6 +136,35 @@ def test_the_fused_experts(tokens, hidden, width):
         assert_near(*pair)
 
 
+@hopper
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "width", "rank"), [(1, 256, 512, 8), (333, 64, 72, 16), (1001, 2304, 1024, 40)]
+)
+def test_the_adapted_experts(tokens, hidden, width, rank):
+    from mcore_rl.kernels.hopper.experts import AdaptedExperts
+
+    chosen = torch.tensor([1, 2, 4, 5, 6], device="cuda")[torch.rand(tokens, 5, device="cuda").topk(3).indices]
+    routes, shares = grouped_gemm.Routes.of(chosen, 8), torch.zeros(tokens, 8, device="cuda").scatter(1, chosen, 1)
+    up, down = random(8, width, hidden) * hidden**-0.5, random(8, hidden, width) * width**-0.5
+    shapes = (rank, hidden), (width, rank), (rank, width), (hidden, rank)
+    inputs = random(tokens, hidden), *(random(8, *shape) * shape[1] ** -0.5 for shape in shapes)
+    x, a, b, c, d = leaves = [tensor.float().clone().requires_grad_() for tensor in inputs]
+    rows = (x @ (up + 0.5 * b @ a).mT).tanh() @ (down + 0.5 * d @ c).mT
+    expected, direction = torch.einsum("etc,te->tc", rows, shares), random(*x.shape)
+    gradients = torch.autograd.grad(expected, leaves, direction.float())
+
+    x, *factors = (tensor.requires_grad_() for tensor in inputs)
+    for factor in factors:
+        factor.main_grad = torch.zeros_like(factor, dtype=torch.float32)
+    for _ in range(2):
+        wide = AdaptedExperts.apply(x, up, *factors[:2], 0.5, routes, True)
+        y = AdaptedExperts.apply(wide.tanh(), down, *factors[2:], 0.5, routes, False)
+        y.backward(direction, inputs=[x])
+    ours = y, x.grad / 2, *(factor.main_grad / 2 for factor in factors)
+    for pair in zip(ours, (expected, *gradients), strict=True):
+        assert_near(*pair)
+
+
 def relative_error(tuned, reference):
     return (tuned.float() - reference).norm() / reference.norm()
 

@@ -25,6 +25,8 @@ GRAD_HEAD = EXPERTS = GRAD_INPUT
 GRAD_EXPERTS = GRAD_GATED
 FETCHING = _together(128, 256, cluster_m=2, cluster_n=1)
 """For an expert's GEMM that fetches its rows by index, which needs `cluster_n=1`."""
+NARROW = _together(128, 32, cluster_n=1)
+"""For an expert's GEMM whose result is as wide as an adapter's rank. It can fetch its rows too."""
 activated = partial(gemm_act, tuned=False)
 """Returns a GEMM and its activation."""
 through_activation = partial(gemm_dact, tuned=False, dynamic_scheduler=False)
@@ -45,10 +47,18 @@ def add_weight_gradient(
     gemm_tuned.fn(as_rows(by_output).T, as_rows(inputs), total, add_to_output=True, config=tile)
 
 
-def expert_gemms(x: torch.Tensor, weights: torch.Tensor, bounds: torch.Tensor, **options: Any) -> torch.Tensor:
-    """Each expert's rows of x, from `bounds` [E + 1], times its matrix of `weights` [E, in, out]."""
-    y = x.new_empty(len(x), weights.shape[2])
-    gemm_tuned.fn(as_rows(x), weights, y, cu_seqlens_m=bounds, config=EXPERTS, **options)
+def expert_gemms(
+    x: torch.Tensor,
+    weights: torch.Tensor,
+    bounds: torch.Tensor,
+    tokens: torch.Tensor | None = None,
+    tile: GemmConfig | None = None,
+    **options: Any,
+) -> torch.Tensor:
+    """Each expert's rows of x or x[tokens], from `bounds` [E + 1], times its matrix of `weights` [E, in, out]."""
+    y = x.new_empty(len(x if tokens is None else tokens), weights.shape[2])
+    tile = tile or (EXPERTS if tokens is None else FETCHING)
+    gemm_tuned.fn(as_rows(x), weights, y, cu_seqlens_m=bounds, A_idx=tokens, config=tile, **options)
     return y
 
 
