@@ -1,14 +1,9 @@
 """FlashAttention 4 over a pack."""
 
-import os
 import warnings
 from typing import Any
 
 import torch
-
-os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
-os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_DIR", os.path.expanduser("~/.cache/flash-attention"))
-
 from flash_attn.cute import flash_attn_varlen_func
 
 from mcore_rl.kernels.segments import Segments

@@ -103,7 +103,7 @@ class StackedExperts(torch.nn.Module):
 
     def _can_fuse_adapters(self, x: torch.Tensor) -> bool:
         linears = self.linear_fc1, self.linear_fc2
-        return all(isinstance(one, _StackedLinear) and can_fuse(x, *one.lora.parameters()) for one in linears)
+        return all(not hasattr(one, "bias") and can_fuse(x, *one.lora.parameters()) for one in linears)
 
 
 class ClampedExperts(StackedExperts):

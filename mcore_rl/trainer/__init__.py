@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+import mcore_rl.kernels  # noqa: F401  its settings have to precede Megatron
 from mcore_rl.patches import te_cudnn
 from mcore_rl.utils.logs import hush_megatron
 

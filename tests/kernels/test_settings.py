@@ -29,3 +29,20 @@ def test_tilelang_names_the_kernels_that_it_compiles_only_if_asked(tmp_path, ask
     done = subprocess.run([sys.executable, tmp_path / "compiles.py"], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert ("TileLang" in done.stdout + done.stderr) == asked
+
+
+CACHES = """
+from mcore_rl import Trainer
+from flash_attn.cute import cache_utils
+import quack.cache
+
+print(cache_utils.CUTE_DSL_CACHE_ENABLED, cache_utils.CUTE_DSL_CACHE_DIR, quack.cache.CACHE_DIR)
+"""
+
+
+def test_compiled_kernels_are_kept_in_the_home_folder(tmp_path):
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("FLASH_", "QUACK_"))}
+    found = subprocess.check_output(
+        [sys.executable, "-c", CACHES], env=environment | {"HOME": str(tmp_path)}, text=True
+    )
+    assert found.split()[-3:] == ["True", f"{tmp_path}/.cache/flash-attention", f"{tmp_path}/.cache/quack"]
