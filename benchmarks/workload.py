@@ -59,6 +59,8 @@ def config_of(shape: str) -> dict[str, Any]:
 class RandomSource(Source):
     """Weights that are drawn as they are read, so that nothing large is written."""
 
+    most_readers = 1
+
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
         write_json(folder / "config.json", config)
         model = read_architecture(config)

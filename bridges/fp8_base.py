@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from mcore_rl.bridges.naming import Place
 from mcore_rl.bridges.rules import Reader, Rule, plain_shapes
 from mcore_rl.bridges.source import Source
+from mcore_rl.bridges.tensor_files import in_threads
 
 BLOCK = 128
 SMALLEST_GROUP = 16
@@ -94,7 +95,8 @@ class Fp8Base:
             values, scales = map(torch.stack, zip(*moved, strict=True))
             return Fp8Rows(values.view(torch.float8_e4m3fn), scales, self.block_width)
         first, last = start - start % BLOCK, min(stop - stop % -BLOCK, height)
-        whole = torch.stack([self._source.read(name, first, last).to(device, non_blocking=True) for name in names])
+        read = in_threads(lambda name: self._source.read(name, first, last), names, self._source.most_readers)
+        whole = torch.stack([one.to(device, non_blocking=True) for one in read])
         own = slice(start - first, stop - first)
         rows = Fp8Rows(whole[:, own], _scales(whole)[:, own], BLOCK)
         scales = rows.scales_at(0, width)

@@ -10,7 +10,8 @@ import mmap
 import os
 import struct
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,6 +29,8 @@ DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 BUCKET_BYTES = 256 << 20
 """The most that is moved through host memory at once."""
 SHARD_BYTES = 4 << 30
+PIECE_BYTES = 8 << 20
+READERS = 8
 MOST_PINNED = 1 << 24
 """A process with a GPU reads up to so many values into pinned memory, which torch keeps for the next read."""
 
@@ -39,6 +42,14 @@ class Spec(NamedTuple):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+
+
+def in_threads[T, R](read: Callable[[T], R], parts: Sequence[T], most: int = READERS) -> list[R]:
+    """One thread copies from the page cache at 1 to 3 GB/s, far less than a GPU or a good disk takes."""
+    if min(len(parts), most) < 2:
+        return list(map(read, parts))
+    with ThreadPoolExecutor(min(most, READERS)) as pool:
+        return list(pool.map(read, parts))
 
 
 class TensorReader:
@@ -64,10 +75,15 @@ class TensorReader:
         count = math.prod(spec.shape) if count is None else count
         pinned = torch.cuda.is_initialized() and count <= MOST_PINNED
         values = torch.empty(count, dtype=DTYPES[spec.dtype], pin_memory=pinned)
-        with path.open("rb") as file:
-            file.seek(offset + start * values.itemsize)
-            if file.readinto(values.view(torch.uint8).numpy().data) != values.nbytes:
-                raise BridgeError(f"{path} is damaged: it ends inside {name}.")
+        memory, first = values.view(torch.uint8).numpy(), offset + start * values.itemsize
+
+        def fill(at: int) -> int:
+            with path.open("rb") as file:
+                file.seek(first + at)
+                return file.readinto(memory[at : at + PIECE_BYTES].data)
+
+        if sum(in_threads(fill, range(0, values.nbytes, PIECE_BYTES))) != values.nbytes:
+            raise BridgeError(f"{path} is damaged: it ends inside {name}.")
         return values
 
     def mapped(self, name: str) -> torch.Tensor:
