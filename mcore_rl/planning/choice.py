@@ -136,7 +136,7 @@ def _cheapest(planner: Planner, recipe: Recipe, engine: EngineEstimate | None) -
         return None if made.problems or made.peak > planner.cluster.gpu_bytes * (1 - planner.headroom) else made
 
     for on_host in places:
-        if first := plan(modes[0], sizes[0], on_host):
+        if (first := plan(modes[0], sizes[0], on_host)) and not first.recomputed:
             return first
         if plan(modes[-1], sizes[-1], on_host):
             plans = (plan(mode, size, on_host) for mode, size in product(modes, sizes))
@@ -150,8 +150,10 @@ def _savings_cost(planner: Planner, plan: Plan) -> float:
     state = HOST_COST if train.optimizer_on_host else OFFLOAD_COST if plan.offloads and not plan.recipe.has_lora else 1
     own = max(train.tokens_per_microbatch, planner.longest) / plan.recipe.parallel.cp
     halvings = max(0, math.log2(MICRO_BATCHES[0] / own))
-    smallness = 0.06 if planner.model.moe else 0.02  # each micro-batch reads all experts
-    return (1 + smallness * halvings**2) * (1 + 0.3 * plan.recomputed) * state
+    # Each micro-batch reads all experts. With adapters it has more kernels and less work, and waits for the host.
+    smallness = 0.06 if planner.model.moe or plan.recipe.has_lora else 0.02
+    again = 0.45 if plan.recipe.has_lora else 0.3  # without the weights' gradients, the forward pass is half the work
+    return (1 + smallness * halvings**2) * (1 + again * plan.recomputed) * state
 
 
 def _crossing_cost(planner: Planner, layout: Recipe, engine: EngineEstimate | None) -> float:

@@ -77,6 +77,11 @@ def test_the_trainer_and_the_engines_are_given_room_beside_each_other(model, gpu
     assert trainer_gib + 80 * recipe.rollout.gpu_memory < 72 and engine.sequences >= 8
 
 
+def test_the_engine_does_not_get_memory_for_which_the_trainer_would_recompute_everything():
+    recipe, _ = served("4B", 1, "data.max_length=512 rollout.max_new_tokens=2560 train.batch_size=16")
+    assert recipe.rollout.gpu_memory < 0.7 and recipe.train.tokens_per_microbatch < 16384
+
+
 def test_a_model_that_would_not_fit_twice_is_refused_and_a_given_key_is_kept():
     with pytest.raises(UserError, match="would not fit"):
         served("27B", 1)
