@@ -21,6 +21,7 @@ from mcore_rl.bridges.lora import Lora
 from mcore_rl.data.sample import Sample
 from mcore_rl.distributed.collectives import raise_together
 from mcore_rl.errors import EXPECTED, RunError, UserError
+from mcore_rl.trainer.memory.pinned import zeros_on_host
 from mcore_rl.trainer.rank import TrainerRank
 
 if TYPE_CHECKING:
@@ -54,6 +55,7 @@ class _Tenant:
     lora: Lora
     steps: int = 0
     state: list[torch.Tensor] = field(default_factory=list)
+    """On the host, as it was when the tenant last made way."""
     gradients: list[torch.Tensor] = field(default_factory=list)
     """This rank's spans of the sum since the last step. Empty while that is zero."""
 
@@ -142,7 +144,9 @@ class TenantRank(TrainerRank):
         trainer, shapes = self.trainer, tenant.lora.shapes
         padded = master_factors(trainer.weights, trainer.optimizer, self._whole)
         factors = {factor: padded[factor][:rows, :columns] for factor, (rows, columns) in shapes.items()}
-        if not all(one.abs().max() < LARGEST_WEIGHT for one in factors.values()):
+        if not all(
+            -LARGEST_WEIGHT < low <= high < LARGEST_WEIGHT for low, high in map(torch.aminmax, factors.values())
+        ):
             raise_together(UserError("The adapter has diverged. Go back to a saved state, with a lower learning rate."))
         if checkpoint:
             trainer.save(checkpoint)
@@ -168,19 +172,23 @@ class TenantRank(TrainerRank):
         trainer.await_weights()
         live = [*trainer.optimizer.state().values(), *(shard.weight for shard in trainer.weights.trained)]
         if idle := self._active:
-            idle.state = idle.state or [_on_host(one) for one in live]
-            for kept, one in zip(idle.state, live, strict=True):
-                kept.copy_(one, non_blocking=True)
-            idle.steps, idle.gradients = trainer.optimizer.steps, [one.cpu() for one in idle.gradients]
-        for kept, one in zip(tenant.state, live, strict=False):
-            one.copy_(kept, non_blocking=True)
-        trainer.optimizer.steps, tenant.gradients = tenant.steps, [one.to(trainer.device) for one in tenant.gradients]
+            idle.state = _copy(idle.state or zeros_on_host(live, trainer.device), live)
+            idle.steps, idle.gradients = trainer.optimizer.steps, _moved(idle.gradients, "cpu")
+        _copy(live, tenant.state)
+        trainer.optimizer.steps, tenant.gradients = tenant.steps, _moved(tenant.gradients, trainer.device)
         trainer.scale_adapters(tenant.lora.scale)
         self._active = tenant
 
 
-def _on_host(like: torch.Tensor) -> torch.Tensor:
-    return torch.empty(like.shape, dtype=like.dtype, pin_memory=like.is_cuda)
+def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> list[torch.Tensor]:
+    if sources:
+        torch._foreach_copy_(targets, sources, non_blocking=True)
+    return targets
+
+
+def _moved(spans: list[torch.Tensor], device: torch.device | str) -> list[torch.Tensor]:
+    """Nothing waits for the copies, as only later copies on the same stream read them."""
+    return [one.to(device, non_blocking=True) for one in spans]
 
 
 @contextmanager
