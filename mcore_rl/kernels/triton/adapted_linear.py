@@ -15,8 +15,8 @@ from mcore_rl.kernels.triton.tiles import can_overlap
 MOST_ROWS, MOST_RANK = 64, 64
 COLUMNS = tl.constexpr(64)
 MOST_SPLITS = tl.constexpr(8)
-TILING = {"DEPTH": 128, "num_stages": 4}
-PROGRAMS = 264
+TILING = {"DEPTH": 128, "num_stages": 3}
+PROGRAMS = 132
 """The inputs are split until a GEMM has about so many programs."""
 
 

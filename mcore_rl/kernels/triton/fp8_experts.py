@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from mcore_rl.kernels.triton.tiles import can_overlap
 
@@ -100,7 +101,7 @@ def _multiply(
                 b += tl.load(BS[1] + at, (outputs >= height)[:, None], 0.0)
         for start in range(0, K, GROUP):
             x = tl.load(X + (pairs // SHARING * K)[None, :] + (start + columns)[:, None], real[None, :], 0.0)
-            values = _widened(tl.load(W + (rows * K)[:, None] + (start + columns)[None, :])).to(x.dtype)
+            values = _widened(W.load([(expert * N).to(tl.int32) + part * OUTPUTS, start])).to(x.dtype)
             total += tl.dot(values, x) * tl.load(S + rows * (K // GROUP) + start // GROUP)[:, None]
         if LOW is not None:
             if OVERLAPS:
@@ -137,5 +138,14 @@ def multiply(
         depth = math.gcd(inputs, 256 if blocks.size < 64 else 64)
         _narrow[(most_blocks,)](x, adapter.a, adapter.slots, low, *routes, top_k, *sizes, depth)
     grid = (most_blocks * triton.cdiv(outputs, tiles["OUTPUTS"]),)
-    tensors = x, values, scales, factors, b, low, out
-    _multiply[grid](*tensors, *routes, *sizes, outputs, inputs // scales.shape[2], **tiles, launch_pdl=overlaps)
+    group = inputs // scales.shape[2]
+    tensors = (
+        x,
+        TensorDescriptor.from_tensor(values.flatten(0, 1), [tiles["OUTPUTS"], group]),
+        scales,
+        factors,
+        b,
+        low,
+        out,
+    )
+    _multiply[grid](*tensors, *routes, *sizes, outputs, group, **tiles, launch_pdl=overlaps)

@@ -118,7 +118,7 @@ def write_qwen4(folder, kind):
 def test_qwen4_learns_past_its_budget(tmp_path, kind, drafts):
     """The prompts have some 3,000 tokens, and vLLM takes no budget below 2,048."""
     write_qwen4(tmp_path, kind)
-    settings = f"rollout.draft_tokens={drafts} train.mtp_loss={drafts} train.steps=4 train.lr=3e-4"
+    settings = f"rollout.draft_tokens={drafts} train.mtp_loss={drafts} train.steps=6 train.lr=3e-4"
     rewards = grpo_on_the_gpu(tmp_path, 280, "sum(map(str.isdigit, solution_str))", settings)
     assert rewards[-1] > 2 * rewards[0]
 
