@@ -14,6 +14,7 @@ from mcore_rl import Sampler, load_recipe
 from mcore_rl.inference.engine import Sampling
 from mcore_rl.toy.model import gpu_toy_config, toy_config, write_toy
 from mcore_rl.utils.logs import log
+from tests.support.watcher import Watcher
 
 ON_GPU = torch.cuda.is_available()
 SETTINGS = ["rollout.max_sequences=32", "rollout.gpu_memory=0.04"]
@@ -84,6 +85,41 @@ def test_a_state_in_float16_stays_near_transformers(toy):
     assert all(toy.gap(*pair) < 0.05 for pair in zip(PROMPTS[4:], responses, strict=True))
 
 
+@pytest.mark.parametrize(
+    ("settings", "most"),
+    [
+        ("rollout.engine_args.scheduler_cls=null", 1),
+        pytest.param("rollout.tp=2", 4, marks=[pytest.mark.full, pytest.mark.skipif(ON_GPU, reason="two ranks")]),
+    ],
+)
+def test_an_engine_with_other_settings_decodes_alike(toy, settings, most):
+    with start(toy, settings) as other:
+        assert_decodes_together(toy, other, most)
+
+
+def assert_decodes_together(toy, sampler, most):
+    """A stop text that never comes is shown each output of the engine, and so how many tokens came at once."""
+    prompts, lengths = PROMPTS * 4, RANDOM.integers(60, 70, 32).tolist()
+    watcher = Watcher(toy.folder / "news")
+    responses = generate(sampler, prompts, lengths, stop=watcher)
+    for prompt, length, response in zip(prompts, lengths, responses, strict=True):
+        assert len(response.tokens) == len(response.logprobs) == length
+        assert toy.gap(prompt, response) < 0.1
+    assert np.median(watcher.take()) == most
+
+
+def test_several_passes_share_a_turn_of_the_scheduler(toy, sampler):
+    if not sampler.recipe.rollout.draft_tokens:
+        assert_decodes_together(toy, sampler, 4)
+
+
+def test_passes_end_where_the_context_does(toy, sampler):
+    prompt = RANDOM.integers(256, size=4096 - 21).tolist()
+    generate(sampler, [prompt], [1])
+    responses = generate(sampler, [prompt, *PROMPTS * 3], [21, *[150] * 24])
+    assert len(responses[0].tokens) == 21 and toy.gap(prompt, responses[0]) < 0.1
+
+
 def test_greedy_output_is_transformers_up_to_ties(toy, sampler):
     responses = generate(sampler, PROMPTS, LENGTHS, temperature=0)
     for prompt, length, ours in zip(PROMPTS, LENGTHS, responses, strict=True):
@@ -138,7 +174,7 @@ def test_a_state_cached_in_mid_response_is_that_at_its_blocks_end(toy, sampler):
     assert block > 0
     prompt = RANDOM.integers(256, size=block - 11).tolist()
     beyond = len(long) - block if sampler.recipe.rollout.draft_tokens else 1  # vLLM drops a hit's end for the head
-    (first,) = generate(sampler, [prompt], [beyond + 39])
+    first, *_ = generate(sampler, [prompt, *PROMPTS * 3], [beyond + 39, *[50] * 24])  # with several passes a turn
     assert toy.gap(prompt, first) < 0.05
     prompt += first.tokens[: 11 + beyond].tolist()
     (second,) = generate(sampler, [prompt], [4])
@@ -147,7 +183,7 @@ def test_a_state_cached_in_mid_response_is_that_at_its_blocks_end(toy, sampler):
 
 
 def test_a_support_holds_its_token_and_gives_its_log_probability(toy, sampler):
-    for prompt, (response,) in zip(PROMPTS, sampler.generate(PROMPTS, 1, 30, top_p=0.8), strict=True):
+    for prompt, (response,) in zip(PROMPTS * 3, sampler.generate(PROMPTS * 3, 1, 30, top_p=0.8), strict=True):
         rows = zip(toy.logprobs(prompt, response), response.tokens, response.support, strict=True)
         within = [row[token] - np.logaddexp.reduce(row[kept]) for row, token, kept in rows if token in kept]
         assert len(within) == len(response.tokens)

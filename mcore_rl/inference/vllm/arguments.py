@@ -123,6 +123,12 @@ def engine_arguments(spec: EngineSpec, folder: Path) -> dict[str, Any]:
         arguments["use_replayssm"] = replays_states(spec)
     if config.draft_tokens:
         arguments |= draft_arguments(spec)
+    elif config.pp == 1:
+        overlaps = spec.on_gpu and config.engine_args.get("async_scheduling", True)
+        arguments["async_scheduling"] = overlaps
+        arguments["scheduler_cls"] = (
+            f"mcore_rl.inference.vllm.decoding.scheduler.{'Async' if overlaps else ''}Scheduler"
+        )
     if recurrent and spec.prefix_cache:
         # A prompt then advances by whole blocks, and one of them has to fit in a step beside the decoding requests.
         least = page_of(spec, arguments | config.engine_args).tokens + arguments["max_num_seqs"]

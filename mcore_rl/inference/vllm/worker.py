@@ -26,6 +26,7 @@ from mcore_rl.inference.transfer.receiver import Receiver
 from mcore_rl.inference.transfer.routes import HEAD, Location, TensorSet
 from mcore_rl.inference.vllm import fp8_experts
 from mcore_rl.inference.vllm.adapter import load_adapter, receive_factors
+from mcore_rl.inference.vllm.decoding.passes import Passes
 from mcore_rl.inference.vllm.drafts.drafter import Drafter
 from mcore_rl.inference.vllm.environment import FP8_GROUP, OUR_KERNELS, RENDEZVOUS
 from mcore_rl.patches import adapted_heads, flashinfer_jit, parallel_autotuning
@@ -61,6 +62,7 @@ class Worker(Base):
         wait_at_gate()
         super().init_device()
         self._receiver = Receiver(self.device)
+        self._passes = Passes(super().execute_model, super().sample_tokens, not current_platform.is_cpu())
         if not current_platform.is_cpu():
             parallel_autotuning.apply()
 
@@ -85,7 +87,10 @@ class Worker(Base):
     def execute_model(self, scheduler_output: Any) -> Any:
         if self._drafter:
             self._drafter.rests = getattr(scheduler_output, "drafter_rests", False)
-        return super().execute_model(scheduler_output)
+        return self._passes.execute(scheduler_output)
+
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        return self._passes.sample(grammar_output)
 
     def determine_available_memory(self) -> int:
         """Counts this process alone. vLLM measures the whole GPU, on which the trainer is warming up meanwhile."""

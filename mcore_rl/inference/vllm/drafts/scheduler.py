@@ -3,8 +3,7 @@
 import time
 from typing import Any
 
-from vllm.v1.core.sched.async_scheduler import AsyncScheduler
-
+from mcore_rl.inference.vllm.decoding.scheduler import AsyncScheduler
 from mcore_rl.inference.vllm.drafts.depth import DepthChooser
 
 
@@ -20,12 +19,16 @@ class Scheduler(AsyncScheduler):
         super()._update_after_schedule(scheduler_output)
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
-        """Steps are queued behind each other, so the time between two outputs is that of the second step."""
+        """Steps are queued behind each other, so the time between two outputs is that of the second step.
+
+        An output also waits until the next step's passes are launched, so it counts only if that has as many.
+        """
         before, self._last_output = self._last_output, time.perf_counter()
         requests, drafts = len(scheduler_output.num_scheduled_tokens), scheduler_output.scheduled_spec_decode_tokens
         depth = max(map(len, drafts.values()), default=0)
-        if requests and scheduler_output.total_num_scheduled_tokens == requests * (1 + depth):
-            self._chooser.note_step(requests, depth, self._last_output - before)
+        is_uniform = requests and scheduler_output.total_num_scheduled_tokens == requests * (1 + depth)
+        if is_uniform and scheduler_output.passes == self.latest_passes:
+            self._chooser.note_step(requests, depth, (self._last_output - before) / scheduler_output.passes)
         return super().update_from_output(scheduler_output, model_runner_output)
 
     def make_spec_decoding_stats(self, stats: Any, num_draft_tokens: int, num_accepted_tokens: int, **more: int) -> Any:
