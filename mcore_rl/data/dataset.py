@@ -117,6 +117,10 @@ class Dataset:
         return int(np.diff(self.cache.arrays["sample_ends"], prepend=0).max())
 
     @property
+    def median_length(self) -> int:
+        return int(np.median(np.diff(self.cache.arrays["sample_ends"], prepend=0)))
+
+    @property
     def has_images(self) -> bool:
         return "images" in self.cache.report.notes
 

@@ -59,7 +59,8 @@ def fitted(
         )
     batch = longest * recipe.train.batch_size * (recipe.rollout.n if spec else 1)
     checks = DryRun(inputs.source, cluster, spec is not None, engine)
-    planner = Planner(inputs.source.model, cluster, longest, HEADROOM, teacher_models(recipe), batch)
+    prompt = inputs.train.median_length if spec else 0
+    planner = Planner(inputs.source.model, cluster, longest, HEADROOM, teacher_models(recipe), batch, prompt)
     return chosen_or_refused(planner, checks, recipe, stored, strictly)
 
 

@@ -128,7 +128,7 @@ def _cheapest(planner: Planner, recipe: Recipe, engine: EngineEstimate | None) -
         return (recipe.get(key),) if recipe.is_set(key) else values
 
     recomputing = ("auto",) if recipe.model.backend == "native" else ("selective", "full", "offload")
-    sizes, modes = options(TRAINER[1], *MICRO_BATCHES), options(TRAINER[0], "none", *recomputing)
+    sizes, modes = options(TRAINER[1], *_sizes(planner, recipe)), options(TRAINER[0], "none", *recomputing)
     places = options(TRAINER[2], False, True)
 
     def plan(*values: Any) -> Plan | None:
@@ -144,6 +144,24 @@ def _cheapest(planner: Planner, recipe: Recipe, engine: EngineEstimate | None) -
     return None
 
 
+def _sizes(planner: Planner, recipe: Recipe) -> list[int]:
+    """Returns the micro-batches to try, the largest first. Behind a long prompt, some hold more of its group."""
+    rollout = recipe.rollout
+    for_groups = (planner.prompt + rollout.n * rollout.max_new_tokens // parts for parts in (1, 2, 4))
+    larger = {math.ceil(size / 1024) * 1024 for size in for_groups if size > MICRO_BATCHES[0]}
+    is_worthwhile = _repetition(planner, recipe, MICRO_BATCHES[0]) > 1.2
+    return sorted({*MICRO_BATCHES, *(larger if is_worthwhile else ())}, reverse=True)
+
+
+def _repetition(planner: Planner, recipe: Recipe, size: int) -> float:
+    """Returns a group's tokens over their least number, as each of its micro-batches computes the prompt again."""
+    if recipe.train.share_prefixes is False or recipe.data.layout == "padded":
+        return 1.0
+    prompt, count, response = planner.prompt, recipe.rollout.n, recipe.rollout.max_new_tokens / 2
+    copies = math.ceil(count / max(1, (size - prompt) // response))
+    return (copies * prompt + count * response) / (prompt + count * response)
+
+
 def _savings_cost(planner: Planner, plan: Plan) -> float:
     """Like the other costs here, it is a rule of thumb. CP makes a rank's GEMMs as small as a smaller batch does."""
     train = plan.recipe.train
@@ -153,7 +171,8 @@ def _savings_cost(planner: Planner, plan: Plan) -> float:
     # Each micro-batch reads all experts. With adapters it has more kernels and less work, and waits for the host.
     smallness = 0.06 if planner.model.moe or plan.recipe.has_lora else 0.02
     again = 0.45 if plan.recipe.has_lora else 0.3  # without the weights' gradients, the forward pass is half the work
-    return (1 + smallness * halvings**2) * (1 + again * plan.recomputed) * state
+    repeated = _repetition(planner, plan.recipe, train.tokens_per_microbatch)
+    return (1 + smallness * halvings**2) * (1 + again * plan.recomputed) * state * repeated
 
 
 def _crossing_cost(planner: Planner, layout: Recipe, engine: EngineEstimate | None) -> float:

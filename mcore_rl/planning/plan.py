@@ -61,6 +61,8 @@ class Planner:
     teachers: Sequence[Architecture] = ()
     batch_tokens: int = 2**62
     """The most tokens in a step, if that is known."""
+    prompt: int = 0
+    """In RL, the tokens of a typical prompt, if that is known."""
 
     def plan(self, recipe: Recipe, engine: EngineEstimate | None = None) -> Plan:
         """Takes a recipe that has passed the run's checks, and in RL the estimate of its engines."""

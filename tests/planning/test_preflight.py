@@ -23,7 +23,7 @@ BY_HAND = ["train.recompute=none", "train.tokens_per_microbatch=16384", "train.o
 def inputs(folder, settings):
     source = ConfigSource(write_config(folder, "2B"))
     recipe = load_recipe(None, [*BY_HAND, *settings.split()])
-    return Inputs(recipe, source, None, SimpleNamespace(longest=8192), None)
+    return Inputs(recipe, source, None, SimpleNamespace(longest=8192, median_length=100), None)
 
 
 @pytest.fixture
@@ -71,6 +71,19 @@ def test_a_run_takes_what_fits_and_keeps_it_when_it_resumes(tmp_path):
     assert preflight.fitted(run, Cluster(1, 60 * GIB)).train == replace(run.recipe.train, recompute="auto")
     assert preflight.fitted(run, Cluster(1, 80 * GIB), stored={"train.recompute": "full"}).train.recompute == "full"
     assert preflight.fitted(run, Cluster(1, 60 * GIB), stored={"train.recompute": "none"}).train.recompute == "auto"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "settings", "least", "most"),
+    [(100, "", 4096, 16384), (30000, "", 34000, 39000), (30000, "train.share_prefixes=false", 4096, 16384)],
+)
+def test_a_micro_batch_has_room_for_several_responses_to_a_long_prompt(tmp_path, prompt, settings, least, most):
+    source = ConfigSource(write_config(tmp_path, "4B"))
+    settings += f" lora.rank=16 data.max_length={prompt} rollout.max_new_tokens=1024"
+    run = Inputs(load_recipe(None, settings.split()), source, None, SimpleNamespace(longest=prompt), None)
+    run.train.median_length = prompt
+    chosen = preflight.fitted(run, Cluster(1, 80 * GIB), partial(checked_engine, source=source))
+    assert least <= chosen.train.tokens_per_microbatch <= most
 
 
 def test_an_engine_without_a_trainer_takes_the_room_that_its_model_needs(tmp_path):

@@ -143,3 +143,9 @@ def test_it_is_on_where_it_saves_enough_and_padding_says_once_that_it_cannot(toy
     assert on_ranks(savings, toys("short"), "", batches) == ([0.6, 0.6, 0], [])
     saved, said = on_ranks(savings, toys("short"), "data.layout=padded", batches)
     assert saved == [0, 0, 0] and len(said) == 1 and "cannot share" in said[0]
+
+
+def test_samples_above_the_budget_share_within_the_longest_ones_length(toys):
+    batch = [plain(*[1] * 40, *[member] * length) for member, length in ((2, 30), (3, 10), (4, 10))]
+    (saved,), _ = on_ranks(savings, toys("short"), "train.tokens_per_microbatch=32", [batch])
+    assert saved == 40 / 170

@@ -95,8 +95,9 @@ class Batcher:
         for index, unit in enumerate(episode_numbers(samples) if whole_episodes else range(len(samples))):
             units.setdefault(unit, []).append(index)
         prefixes, ranks = self._prefixes(samples), 1 if share else self.parallel.dp or 1
-        total = int(prefixes.lengths.sum())
-        bundles = prefixes.bundles(list(units.values()), min(self.budget, total // ranks))
+        # The longest sample has to fit in any case, so shorter ones may share a prefix up to its length.
+        total, room = int(prefixes.lengths.sum()), int(prefixes.lengths.max(initial=self.budget))
+        bundles = prefixes.bundles(list(units.values()), min(room, total // ranks))
         packs = pack(
             [prefixes.size(bundle) for bundle in bundles],
             self.budget,
