@@ -191,7 +191,7 @@ class RolloutConfig:
     max_sequences: int = key(512, "The most responses that an engine generates at once.", min=1)
     cuda_graphs: bool = key(True, "Decode with CUDA graphs: faster, after a slower start.")
     decode_steps: int = key(
-        32, "The most decode steps for each turn of a scheduler. Both engines take one.", min=1, max=256
+        8, "The most decode steps for each turn of vLLM's scheduler. 1: its own way.", min=1, max=256
     )
     state_dtype: str = key(
         "float32", "The type of an engine's recurrent states. `float16` decodes faster.", choices=("float32", "float16")

@@ -88,7 +88,8 @@ def test_a_state_in_float16_stays_near_transformers(toy):
 @pytest.mark.parametrize(
     ("settings", "most"),
     [
-        ("rollout.engine_args.scheduler_cls=null", 1),
+        ("rollout.decode_steps=1", 1),
+        pytest.param("rollout.decode_steps=3", 3, marks=pytest.mark.full),
         pytest.param("rollout.tp=2", 4, marks=[pytest.mark.full, pytest.mark.skipif(ON_GPU, reason="two ranks")]),
     ],
 )

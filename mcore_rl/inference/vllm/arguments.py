@@ -14,7 +14,7 @@ from mcore_rl.inference.engine import EngineSpec
 from mcore_rl.inference.layout import graph_sizes
 from mcore_rl.inference.vllm.drafts.arguments import draft_arguments
 from mcore_rl.inference.vllm.drafts.depth import SPARE_SEQUENCES
-from mcore_rl.inference.vllm.environment import FP8_GROUP, OUR_KERNELS
+from mcore_rl.inference.vllm.environment import DECODE_STEPS, FP8_GROUP, OUR_KERNELS
 from mcore_rl.inference.vllm.pages import page_of
 from mcore_rl.recipe.defaults import MOST_REPLAYED
 from mcore_rl.utils.hugging_face import built_in_type
@@ -123,7 +123,7 @@ def engine_arguments(spec: EngineSpec, folder: Path) -> dict[str, Any]:
         arguments["use_replayssm"] = replays_states(spec)
     if config.draft_tokens:
         arguments |= draft_arguments(spec)
-    elif config.pp == 1:
+    elif config.pp == 1 and config.decode_steps > 1:
         overlaps = spec.on_gpu and config.engine_args.get("async_scheduling", True)
         arguments["async_scheduling"] = overlaps
         arguments["scheduler_cls"] = (
@@ -164,9 +164,8 @@ def engine_arguments(spec: EngineSpec, folder: Path) -> dict[str, Any]:
         arguments["compilation_config"] = {"mode": 0, "prefill_cudagraph_capture_token_sizes": []} | graphs
     derived = {name: arguments[name] for name in ("speculative_config", "max_num_seqs") if spec.adapts_depth}
     arguments |= config.engine_args | derived | {"enable_prefix_caching": spec.prefix_cache}
-    if spec.fp8_group:
-        arguments["additional_config"] = arguments.get("additional_config", {}) | {FP8_GROUP: spec.fp8_group}
-    return arguments
+    ours = {FP8_GROUP: spec.fp8_group, DECODE_STEPS: config.decode_steps}
+    return arguments | {"additional_config": arguments.get("additional_config", {}) | ours}
 
 
 def _config(spec: EngineSpec) -> dict[str, Any]:

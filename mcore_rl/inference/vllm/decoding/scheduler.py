@@ -8,7 +8,8 @@ from typing import Any
 
 from vllm.v1.core.sched import async_scheduler, scheduler
 
-MOST_PASSES = 8
+from mcore_rl.inference.vllm.environment import DECODE_STEPS
+
 REQUESTS_PER_PASS = 8
 """A small batch costs the scheduler little, and its requests are the ones for which latency matters."""
 
@@ -19,8 +20,8 @@ class Scheduler(scheduler.Scheduler):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         # Routes are asked for a pass at a time, and a pipeline's first stage learns its tokens from the scheduler.
-        per_pass = self.aux_output_connector or self.connector
-        self._most = 1 if per_pass or self.parallel_config.pipeline_parallel_size > 1 else MOST_PASSES
+        is_single = self.aux_output_connector or self.connector or self.parallel_config.pipeline_parallel_size > 1
+        self._most = 1 if is_single else self.vllm_config.additional_config[DECODE_STEPS]
         self.num_lookahead_tokens += self._most - 1  # so the KV cache has room for every pass
 
     def schedule(self, *arguments: Any, **options: Any) -> Any:
