@@ -12,6 +12,7 @@ import cProfile
 import json
 import os
 import pstats
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -129,6 +130,9 @@ def main() -> None:
         for count in (N, len(prompts)) if options.only == "profile" else ():
             print(f"{count} responses of {min(300, longest)} tokens")
             profile(partial(generate, prompts[:count], [min(300, longest)] * count))
+    if options.only != "ours":  # on a GPU, an engine in this process can keep it from ending
+        sys.stdout.flush()
+        os._exit(0)
 
 
 if __name__ == "__main__":

@@ -29,6 +29,8 @@ CONTENDERS = {
 
 
 def measure(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
+    if options.contender == "unsloth":  # it has to precede transformers
+        import_module("benchmarks.unsloth_lora")
     from benchmarks.one_rank import pretend_ranks
     from benchmarks.timing import GPU, compiled_kernels, held_gib, pcie_seconds, peak_gib, profile, seconds
     from benchmarks.workload import LENGTHS, config_of, fresh_lengths, samples_of
