@@ -37,6 +37,14 @@ def test_each_size_of_batch_has_its_own_depth():
     assert run(chooser, 4, {0: 4, 1: 5, 3: 6}, good, 200)[3] > 190
 
 
+def test_timing_ends_with_the_last_depth_of_a_batch_size():
+    chooser, seconds, good = DepthChooser(3, 256), {0: 4, 1: 5, 3: 6}, [0.8, 0.65, 0.5]
+    run(chooser, 16, seconds, good, 8)
+    assert chooser.is_timing(16)
+    run(chooser, 16, seconds, good, 1)
+    assert not chooser.is_timing(16) and chooser.is_timing(64)
+
+
 def test_a_useless_head_is_given_up_until_the_weights_change():
     chooser, seconds = DepthChooser(3, 64), {0: 4, 1: 5, 3: 6}
     assert run(chooser, 64, seconds, [0.02, 0, 0])[0] > 985 and chooser.gave_up

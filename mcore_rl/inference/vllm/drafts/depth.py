@@ -49,18 +49,28 @@ class DepthChooser:
     def note_step(self, requests: int, depth: int, seconds: float) -> None:
         self._seconds[self._graph(requests), depth].append(seconds)
 
+    def is_timing(self, requests: int) -> bool:
+        """Whether a depth has yet to be timed for such a batch."""
+        return not self.gave_up and bool(self._untimed(requests))
+
     def choose(self, requests: int) -> int:
         if self.gave_up:
             return 0
         graph = self._graph(requests)
-        depths = [depth for depth, limit in self._limits.items() if requests <= limit]
+        depths = self._depths(requests)
         self._steps[graph] += 1
-        if untimed := [depth for depth in depths if len(self._seconds[graph, depth]) < TIMINGS]:
+        if untimed := self._untimed(requests):
             return untimed[0]
         retry, since = divmod(self._steps[graph], RETRY_EVERY)
         if not since:  # times change with the contexts' lengths, and only a deep step shows the later acceptances
             return depths[retry % len(depths)]
         return max(depths, key=lambda depth: self._tokens(depth) / median(self._seconds[graph, depth]))
+
+    def _depths(self, requests: int) -> list[int]:
+        return [depth for depth, limit in self._limits.items() if requests <= limit]
+
+    def _untimed(self, requests: int) -> list[int]:
+        return [depth for depth in self._depths(requests) if len(self._seconds[self._graph(requests), depth]) < TIMINGS]
 
     def _graph(self, requests: int) -> int:
         """Batches that are padded to one CUDA graph take about equally long."""

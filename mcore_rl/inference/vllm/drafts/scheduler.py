@@ -18,6 +18,10 @@ class Scheduler(AsyncScheduler):
         scheduler_output.drafter_rests = self._chooser.gave_up
         super()._update_after_schedule(scheduler_output)
 
+    def _passes(self, step: Any) -> int:
+        """A step that goes without drafts only to be timed is not worth repeating."""
+        return 1 if self._chooser.is_timing(len(step.num_scheduled_tokens)) else super()._passes(step)
+
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
         """Steps are queued behind each other, so the time between two outputs is that of the second step.
 
