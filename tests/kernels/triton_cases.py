@@ -386,7 +386,10 @@ def test_sampled_logprobs(size):
 
 @pytest.mark.parametrize(
     ("size", "group", "second", "rank"),
-    [(16, 16, False, 0), (64, 128, True, 32), (0, 32, False, 8), (0, 64, True, 0), (16, 128, False, 16)],
+    [
+        *((16, 16, False, 0), (64, 128, True, 0), (0, 32, False, 0), (0, 64, True, 0)),
+        *((64, 128, True, 32), (0, 32, False, 8), (16, 128, False, 16)),
+    ],
 )
 def test_fp8_experts(size, group, second, rank):
     """Every code but NaN occurs. Expert 1 is empty, and 3 is another rank's. Size 0 has a block for each pair."""
@@ -416,8 +419,10 @@ def test_fp8_experts(size, group, second, rank):
     rows = x.double().repeat_interleave(len(chosen) // len(x), 0)
     adapted = weights[chosen] + (b.double() @ a.double())[chosen] * (slots == 0).repeat_interleave(2)[:, None, None]
     expected = (adapted @ rows[:, :, None])[:, :, 0] * ((chosen != 3) * (factors if second else 1))[:, None]
-    typical = (adapted**2 @ rows[:, :, None] ** 2).sum((0, 2)).sqrt()  # of a column, which few rows may fall short of
-    assert ((out - expected).norm(dim=0) / typical).max() < (1e-5 if dtype == torch.float32 else 1e-2)
+    norms, in_bf16 = expected.norm(dim=0), 5e-3
+    if rank:  # a column of few rows may cancel, and A's product is rounded too
+        norms, in_bf16 = (adapted**2 @ rows[:, :, None] ** 2).sum((0, 2)).sqrt(), 1e-2
+    assert ((out - expected).norm(dim=0) / norms).max() < (1e-5 if dtype == torch.float32 else in_bf16)
 
 
 @pytest.mark.parametrize(
